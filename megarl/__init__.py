@@ -1,0 +1,1 @@
+"""Reinforcement-learning post-training of mixture-of-experts language models."""

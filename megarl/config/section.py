@@ -1,0 +1,12 @@
+"""What all config sections share."""
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Section(BaseModel):
+    """A part of the config. The docstring under each key is its line in the manual."""
+
+    # Strict, so that `true` is not taken for 1. Hence paths are `str`, and sequences are `list`.
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )

@@ -1,0 +1,92 @@
+"""The data that passes between roles. Plain arrays, so that every role can read it without torch."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+type Metrics = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """One sequence of n tokens. Entry i of each [n] array is about token i, and 0 where masked."""
+
+    tokens: NDArray[np.int32]  # [n], prompt and response
+    loss_mask: NDArray[np.bool_]  # [n], true where the policy sampled the token
+    logprobs: NDArray[np.float32]  # [n], the server's, after temperature
+    versions: NDArray[np.int32]  # [n], the weights that sampled each token
+    routes: NDArray[np.integer[Any]] | None  # [n - 1, MoE layers, top-k]; row i: token i as an input
+    text: str
+    truncated: bool
+    reward: float
+    advantage: float = 0.0
+
+
+@dataclass(frozen=True)
+class Group:
+    """The trajectories sampled for one prompt."""
+
+    prompt_id: int | str
+    epoch: int
+    prompt_text: str
+    trajectories: list[Trajectory]
+
+
+@dataclass(frozen=True)
+class Microbatch:
+    """Sequences end to end, without padding, already shifted: position t predicts `targets[t]`.
+
+    It may hold no sequence at all, since every rank must run the same number of micro-batches.
+    """
+
+    lengths: NDArray[np.int32]  # [sequences], positions in each; they add up to T
+    tokens: NDArray[np.int32]  # [T]
+    targets: NDArray[np.int32]  # [T]
+    loss_mask: NDArray[np.bool_]  # [T], this and the next three are about the target
+    logprobs: NDArray[np.float32]  # [T]
+    advantages: NDArray[np.float32]  # [T]
+    ages: NDArray[np.int32]  # [T], versions between the one that sampled it and the one being trained
+    routes: NDArray[np.integer[Any]] | None  # [T, this stage's MoE layers, top-k]
+
+
+@dataclass(frozen=True)
+class Update:
+    """One rank's micro-batches for one optimizer update, with counts over all data-parallel ranks."""
+
+    microbatches: list[Microbatch]
+    tokens: int  # positions, with or without loss
+    loss_tokens: int
+    sequences: int  # those with at least one loss token
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What one data-parallel rank and pipeline stage trains on in one step."""
+
+    updates: list[Update]
+
+
+@dataclass(frozen=True)
+class BatchLayout:
+    """How the learner needs a step's sequences to be divided."""
+
+    data_ranks: int
+    # For each pipeline stage, its MoE layers as indices into a trajectory's routes, ascending.
+    stage_layers: tuple[tuple[int, ...], ...]
+    max_tokens: int  # in a micro-batch, once each sequence is padded to `sequence_multiple`
+    sequence_multiple: int = 1
+    microbatch_multiple: int = 1  # the number of micro-batches in an update is a multiple of this
+    updates: int = 1
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """One incarnation of a running SGLang server. A restart gives an unequal one with the same name."""
+
+    name: str
+    url: str
+    api_key: str = field(repr=False)
+    admin_key: str = field(repr=False)
+    incarnation: int = 0

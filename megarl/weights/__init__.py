@@ -1,0 +1,1 @@
+"""Moving weights between holders: files, Megatron ranks and SGLang ranks."""
