@@ -1,0 +1,55 @@
+"""A softmax over a sharded vocabulary, from four numbers per row."""
+
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Softmax(NamedTuple):
+    """Each field is float32 [R]. With s = logits - peak, sums over the whole vocabulary.
+
+    The peak is never added back to a logarithm, so logits of 1e4 lose nothing to rounding here.
+    """
+
+    peak: Tensor
+    mass: Tensor  # sum(exp(s))
+    moment: Tensor  # sum(s * exp(s))
+    target_logit: Tensor
+
+    @classmethod
+    def over_shards(cls, stats: Tensor, group: dist.ProcessGroup | None) -> "Softmax":
+        """Join each rank's `stats` [4, R] in one collective. Every rank gets the same bits."""
+        if group is None:
+            return cls(*stats)
+        # A sum with zeros is an all-gather whose name and shapes are the same in every torch and transport.
+        shards = stats.new_zeros(4, dist.get_world_size(group), stats.shape[1])
+        shards[:, dist.get_rank(group)] = stats
+        dist.all_reduce(shards, group=group)
+        peaks, masses, moments, target_logits = shards
+        peak = peaks.amax(0)
+        drop = peaks - peak
+        decay = drop.exp()
+        moment = (decay * (moments + drop * masses)).sum(0)
+        return cls(peak, (decay * masses).sum(0), moment, target_logits.sum(0))
+
+    def logprob_and_entropy(self) -> tuple[Tensor, Tensor]:
+        log_mass = self.mass.log()
+        return self.target_logit - self.peak - log_mass, log_mass - self.moment / self.mass
+
+    def gradient_terms(self, d_logprob: Tensor, d_entropy: Tensor) -> Tensor:
+        """Return the [4, R] terms of the logits' gradient, as `Backend.row_grad` takes them.
+
+        With p = exp(s) / mass, d logprob = one_hot - p and d entropy = p * (moment / mass - s).
+        """
+        constant = (d_entropy * (self.moment / self.mass) - d_logprob) / self.mass
+        return torch.stack([self.peak, constant, -d_entropy / self.mass, d_logprob])
+
+
+def stats_of_no_columns(logits: Tensor) -> Tensor:
+    """Return the [4, R] statistics of a shard that is all padding."""
+    stats = logits.new_zeros(4, len(logits))
+    # Not -inf, which times a mass of 0 is NaN.
+    stats[0] = torch.finfo(torch.float32).min / 2
+    return stats
