@@ -36,6 +36,8 @@ class ParallelConfig(Section):
     """Expert parallelism."""
     etp: PositiveInt = 1
     """Tensor parallelism within each expert."""
+    layers_per_stage: list[PositiveInt] | None = None
+    """One number for each of the `pp` x `vpp` stages, in the model's order; null divides them evenly."""
 
 
 class LearnerConfig(Section):
@@ -45,6 +47,31 @@ class LearnerConfig(Section):
     """The back end of the fused head and the gradient kernels. `triton` when `run.device` is `cuda`."""
     max_tokens_per_microbatch: PositiveInt = 4096
     """The most tokens in one packed micro-batch, padding included."""
+    freeze: list[str] = []
+    """Shell patterns for Hugging Face tensor names that are not trained, as `*.mlp.gate.weight`."""
+    recompute: bool = False
+    """Keep only each layer's input, and compute its activations again in the backward pass."""
+    overlap_grad_reduce: bool = False
+    """Reduce gradients during the backward pass."""
+    overlap_param_gather: bool = False
+    """Gather updated weights during the next update's forward pass. Needs `overlap_grad_reduce`."""
+    bucket_size: PositiveInt | None = None
+    """Parameters in each overlapped message; null is Megatron's choice."""
+    dispatcher: Literal["alltoall", "deepep"] = "alltoall"
+    """How tokens reach their experts. `deepep` needs the `transformer_engine` back end."""
+    peak_tflops: PositiveFloat | None = None
+    """Of one device, for `perf/mfu`; null takes the published figure for an A100, H100, H200 or B200."""
+
+
+class LossScaleConfig(Section):
+    initial: PositiveFloat = 65536.0
+    """The first loss scale in `float16`. Other dtypes are not scaled."""
+    minimum: PositiveFloat = 1.0
+    """The scale is never halved below this."""
+    window: PositiveInt = 100
+    """Updates in a row without overflow that double the scale."""
+    hysteresis: PositiveInt = 1
+    """Overflows since the scale last grew that it takes to start halving it."""
 
 
 class OptimizerConfig(Section):
@@ -63,12 +90,60 @@ class OptimizerConfig(Section):
     """The largest gradient norm; 0 switches clipping off."""
     warmup_steps: NonNegativeInt = 0
     """Steps over which the learning rate rises linearly."""
+    decay: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls from the end of the warm-up to `run.steps`."""
+    min_lr: NonNegativeFloat = 0.0
+    """Where the decay ends."""
+    offload: bool = False
+    """Keep the optimizer's state in host memory. Needs the `transformer_engine` back end."""
+    loss_scale: LossScaleConfig = LossScaleConfig()
+    max_skips: NonNegativeInt = 16
+    """Updates in a row that may be skipped for a non-finite gradient before the run ends."""
+
+
+class ImportanceConfig(Section):
+    mode: Literal["none", "truncate", "mask"] = "none"
+    """What becomes of a weight outside `low` to `high`: kept, set to the bound, or set to 0."""
+    low: NonNegativeFloat = 0.0
+    """The least ratio of the proximal policy's probability to the rollout's."""
+    high: PositiveFloat = 2.0
+    """The greatest such ratio."""
+
+
+class OverlongConfig(Section):
+    tokens: NonNegativeInt = 0
+    """The penalty grows over this many last tokens of `rollout.max_new_tokens`; 0 switches it off."""
+    penalty: NonNegativeFloat = 1.0
+    """What a response of full length loses."""
+
+
+type Aggregation = Literal[
+    "token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"
+]
 
 
 class AlgorithmConfig(Section):
     loss: str = "grpo"
-    """The policy loss."""
-    aggregation: Literal["token-mean"] = "token-mean"
+    """The policy loss: `grpo`, `gspo`, `cispo`, `pkg.module:fn` or `file.py:fn`."""
+    advantage: str = "grpo"
+    """From a group's rewards: `grpo`, `dr_grpo`, `rloo`, `pkg.module:fn` or `file.py:fn`."""
+    aggregation: Aggregation = "token-mean"
     """How token losses add up to the step's loss."""
+    clip: PositiveFloat = 0.2
+    """The probability ratio is clipped below at 1 - `clip`."""
+    clip_high: PositiveFloat | None = None
+    """And above at 1 + `clip_high`; null is `clip`."""
+    dual_clip: Annotated[float, Field(gt=1)] | None = None
+    """In the `grpo` loss, the greatest ratio that counts for a token of negative advantage."""
+    proximal: Literal["rollout", "learner"] = "rollout"
+    """Whose logprobs the ratio is taken against. `learner` is decoupled PPO."""
+    importance: ImportanceConfig = ImportanceConfig()
     entropy_coef: float = 0.0
     """Weight of the entropy bonus."""
+    kl_coef: NonNegativeFloat = 0.0
+    """Weight of the KL divergence from the model at `model.path`, of which it keeps a copy."""
+    aux_loss_coef: NonNegativeFloat = 0.0
+    """Weight of the routers' load-balancing loss."""
+    overlong: OverlongConfig = OverlongConfig()
+    updates_per_batch: PositiveInt = 1
+    """Optimizer updates in each step, each on its own part of the batch."""

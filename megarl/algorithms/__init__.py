@@ -1,0 +1,1 @@
+"""Advantages and losses as small pure functions. Only the losses import torch."""

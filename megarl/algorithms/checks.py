@@ -1,0 +1,38 @@
+"""What can be wrong with the `algorithm` section. Imports torch only if a user's own function does."""
+
+from collections.abc import Collection, Iterator
+
+from megarl.algorithms.advantages import ADVANTAGES
+from megarl.config.learner import AlgorithmConfig
+from megarl.errors import MegarlError
+from megarl.importing import import_object
+
+LOSS_NAMES = ("grpo", "gspo", "cispo")
+
+
+def algorithm_problems(algorithm: AlgorithmConfig) -> list[str]:
+    """Every fault within the section. Call it beside `megarl.models.layout.layout_problems`."""
+    problems = [
+        *_function_problems("algorithm.loss", algorithm.loss, LOSS_NAMES),
+        *_function_problems("algorithm.advantage", algorithm.advantage, ADVANTAGES),
+    ]
+    if algorithm.dual_clip is not None and algorithm.loss in ("gspo", "cispo"):
+        problems.append(f"algorithm.dual_clip has no meaning with algorithm.loss: {algorithm.loss}")
+    if algorithm.importance.mode != "none" and algorithm.proximal != "learner":
+        problems.append("algorithm.importance.mode needs algorithm.proximal: learner, or every weight is 1")
+    if algorithm.importance.low >= algorithm.importance.high:
+        problems.append("algorithm.importance.low must be below algorithm.importance.high")
+    return problems
+
+
+def _function_problems(key: str, value: str, built_in: Collection[str]) -> Iterator[str]:
+    if value in built_in:
+        return
+    if ":" not in value:
+        yield f"{key}: {value!r} is none of {', '.join(built_in)}, nor pkg.module:fn or file.py:fn"
+        return
+    try:
+        if not callable(import_object(value)):
+            yield f"{key}: {value} is not a function"
+    except MegarlError as error:
+        yield f"{key}: {error}"

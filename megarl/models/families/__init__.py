@@ -1,0 +1,40 @@
+"""One file for each family. Its `read` turns the settings of `config.json` into an `Architecture`."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+from megarl.errors import MegarlError
+from megarl.models.architecture import Architecture
+from megarl.models.families import deepseek_v3, glm4_moe, granitemoe, llama, mixtral, qwen2, qwen3, qwen3_moe
+from megarl.models.settings import Settings
+
+# By `model_type`.
+FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
+    "deepseek_v3": deepseek_v3.read,
+    "glm4_moe": glm4_moe.read,
+    "granitemoe": granitemoe.read,
+    "llama": llama.read,
+    "mixtral": mixtral.read,
+    "qwen2": qwen2.read,
+    "qwen3": qwen3.read,
+    "qwen3_moe": qwen3_moe.read,
+}
+
+
+def read_architecture(folder: Path) -> Architecture:
+    """The model that `folder/config.json` describes."""
+    file = folder / "config.json"
+    try:
+        values = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise MegarlError(f"cannot read {file}: {error}") from error
+    if not isinstance(values, dict):
+        raise MegarlError(f"{file} does not hold a JSON object")
+    settings = Settings(values)
+    try:
+        if (family := str(values.get("model_type"))) not in FAMILIES:
+            settings.refuse("model_type", f"the families are {', '.join(FAMILIES)}")
+        return FAMILIES[family](settings)
+    except MegarlError as error:
+        raise MegarlError(f"{file}: {error}") from None

@@ -1,0 +1,55 @@
+"""Rotary position embeddings, and the two ways of stretching them that we implement."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Llama3Scaling:
+    factor: float
+    original_positions: int
+    low_turns: float
+    high_turns: float
+
+    def kept(self, pair: int, rope: "Rope") -> float:
+        """The share of a pair's frequency that is left unstretched, before clamping to [0, 1]."""
+        turns = self.original_positions * rope.base ** (-2 * pair / rope.dims) / (2 * math.pi)
+        return (turns - self.low_turns) / (self.high_turns - self.low_turns)
+
+
+@dataclass(frozen=True)
+class YarnScaling:
+    factor: float
+    original_positions: int
+    beta_fast: float
+    beta_slow: float
+    mscale: float
+    mscale_all_dim: float
+
+    def kept(self, pair: int, rope: "Rope") -> float:
+        def pair_with(turns: float) -> float:
+            return rope.dims / 2 * math.log(self.original_positions / (2 * math.pi * turns), rope.base)
+
+        low = max(math.floor(pair_with(self.beta_fast)), 0)
+        high = min(math.ceil(pair_with(self.beta_slow)), rope.dims - 1)
+        return 1 - (pair - low) / ((high - low) or 1e-3)
+
+    @property
+    def amplitude(self) -> float:
+        """The factor on the rotated parts of queries and keys."""
+        slope = 0.1 * math.log(max(self.factor, 1.0))
+        return (1 + slope * self.mscale) / (1 + slope * self.mscale_all_dim)
+
+
+@dataclass(frozen=True)
+class Rope:
+    base: float
+    dims: int  # of each head, that rotate
+    scaling: Llama3Scaling | YarnScaling | None = None
+
+    def stretches(self) -> list[float]:
+        """For each pair of dimensions, the factor that scaling puts on its frequency."""
+        if self.scaling is None:
+            return [1.0] * (self.dims // 2)
+        kept = (min(max(self.scaling.kept(pair, self), 0.0), 1.0) for pair in range(self.dims // 2))
+        return [share + (1 - share) / self.scaling.factor for share in kept]

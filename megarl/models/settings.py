@@ -1,0 +1,131 @@
+"""Reading `config.json`, in the spellings of transformers 4 and 5, and refusing what we do not implement."""
+
+import json
+import math
+from typing import Any, NoReturn
+
+from megarl.errors import MegarlError
+from megarl.models.blocks import Attention, Experts
+from megarl.models.rope import Llama3Scaling, Rope, YarnScaling
+
+_ROPE_KEYS = {
+    "default": set(),
+    "llama3": {"factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"},
+    "yarn": {
+        "factor",
+        "original_max_position_embeddings",
+        "beta_fast",
+        "beta_slow",
+        "mscale",
+        "mscale_all_dim",
+    },
+}
+
+
+class Settings:
+    """The values of one `config.json`. A default given here must be that of the family in transformers."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.values = {key: value for key, value in values.items() if value is not None}
+
+    def refuse(self, key: str, why: str = "") -> NoReturn:
+        raise MegarlError(f"{key}: {json.dumps(self.values.get(key))} is not supported{why and '; '}{why}")
+
+    def size(self, *keys: str, default: int | None = None, least: int = 1) -> int:
+        """A whole number, under the first of these names that is there."""
+        key = next((key for key in keys if key in self.values), keys[0])
+        value = self._get(key, default)
+        if type(value) is not int or value < least:
+            self.refuse(key, f"it must be a whole number from {least}")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self._get(key, default)
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            self.refuse(key, "it must be a positive number")
+        return float(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self._get(key, default)
+        if type(value) is not bool:
+            self.refuse(key, "it must be true or false")
+        return value
+
+    def only(self, **allowed: Any) -> None:
+        """Refuse each of these settings unless it is absent or has the given value."""
+        for key, value in allowed.items():
+            if self.values.get(key, value) != value:
+                self.refuse(key, f"only {json.dumps(value)} is")
+
+    def common(self, *, norm_eps: float = 1e-6) -> dict[str, Any]:
+        """The fields of `Architecture` that all families spell alike."""
+        self.only(hidden_act="silu", attention_dropout=0.0, dual_chunk_attention_config=None)
+        layers = self.size("num_hidden_layers")
+        self.only(layer_types=["full_attention"] * layers)
+        return {
+            "family": self.values["model_type"],
+            "vocab_size": self.size("vocab_size"),
+            "max_positions": self.size("max_position_embeddings"),
+            "num_layers": layers,
+            "hidden_size": self.size("hidden_size"),
+            "norm_eps": self.number("rms_norm_eps", norm_eps),
+            "tied": self.flag("tie_word_embeddings"),
+        }
+
+    def attention(self, *, head_dim: int | None = None, **options: Any) -> Attention:
+        heads = self.size("num_attention_heads")
+        kv_heads = self.size("num_key_value_heads", default=heads)
+        if heads % kv_heads:
+            self.refuse("num_key_value_heads", "it must divide num_attention_heads")
+        head_dim = self.size("head_dim", default=head_dim or self.size("hidden_size") // heads)
+        return Attention(heads, kv_heads, head_dim, **options)
+
+    def experts(self, **options: Any) -> Experts:
+        count = self.size("num_experts", "num_local_experts", "n_routed_experts")
+        experts = Experts(count, self.size("num_experts_per_tok"), **options)
+        if experts.top_k > count:
+            self.refuse("num_experts_per_tok", f"there are {count} experts")
+        if experts.top_k == 1 and experts.normalize:
+            self.refuse("num_experts_per_tok", "a single normalised weight gives the router no gradient")
+        return experts
+
+    def rope(self, head_dim: int, *, base: float = 1e4, share: float | None = None) -> Rope:
+        """`share` is the default of `partial_rotary_factor`, in a family that has it."""
+        key = "rope_scaling" if self.values.get("rope_scaling") else "rope_parameters"
+        given = self.values.get(key, {})
+        if not isinstance(given, dict):
+            self.refuse(key, "it must be a mapping")
+        given = Settings(given).values
+        # A scaling that was added by hand to a file of transformers 5 must not lose the base.
+        outer = {"rope_theta": base, "partial_rotary_factor": share or 1.0}
+        for place in (self.values, self.values.get("rope_parameters")):
+            outer |= {name: place[name] for name in outer if isinstance(place, dict) and name in place}
+        rope = Settings(outer | given)
+        kind = str(given.get("rope_type", given.get("type", "default")))
+        if kind not in _ROPE_KEYS:
+            self.refuse(key, f"the RoPE types are {', '.join(_ROPE_KEYS)}")
+        for name in sorted(given.keys() - _ROPE_KEYS[kind] - outer.keys() - {"type", "rope_type"}):
+            self.refuse(key, f"{name} is not implemented for {kind} RoPE")
+        if share is None or kind == "yarn":
+            rope.only(partial_rotary_factor=1.0)
+        dims = int(head_dim * rope.number("partial_rotary_factor"))
+        return Rope(
+            rope.number("rope_theta"), dims, rope._scaling(kind, self.size("max_position_embeddings"))
+        )
+
+    def _scaling(self, kind: str, positions: int) -> Llama3Scaling | YarnScaling | None:
+        if kind == "default":
+            return None
+        stretch = self.number("factor"), self.size("original_max_position_embeddings", default=positions)
+        if kind == "llama3":
+            return Llama3Scaling(*stretch, self.number("low_freq_factor"), self.number("high_freq_factor"))
+        betas = self.number("beta_fast", 32), self.number("beta_slow", 1)
+        if self.values.get("mscale_all_dim"):
+            return YarnScaling(*stretch, *betas, self.number("mscale"), self.number("mscale_all_dim"))
+        self.only(mscale=1.0)  # transformers and SGLang disagree on what it means alone
+        return YarnScaling(*stretch, *betas, 1.0, 0.0)
+
+    def _get(self, key: str, default: Any) -> Any:
+        if (value := self.values.get(key, default)) is None:
+            raise MegarlError(f"{key} is missing")
+        return value
