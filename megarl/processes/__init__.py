@@ -1,0 +1,1 @@
+"""Starting processes that end with their parent, and giving them ports and logs."""

@@ -1,0 +1,1 @@
+"""Generating, scoring, buffering and packing the samples that the learner trains on."""

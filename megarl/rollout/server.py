@@ -1,0 +1,119 @@
+"""Starting, watching and stopping one SGLang server."""
+
+import http.client
+import json
+import secrets
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megarl.config.rollout import ServersConfig
+from megarl.errors import MegarlError
+from megarl.processes.child import Child
+from megarl.processes.ports import Port
+from megarl.records import Endpoint
+from megarl.rollout.launch import Launch
+
+
+@dataclass(frozen=True)
+class ServerSpec:
+    """What all of a run's servers have in common."""
+
+    model: Path
+    device: str
+    dtype: str
+    servers: ServersConfig
+    logs: Path
+    routes: bool  # return the routed experts
+    sync_flags: list[str] = field(default_factory=list)
+    threads: int = 1  # of each rank on a CPU
+
+
+class Server:
+    """The supervisor of one server. The server holds dummy weights until its first sync."""
+
+    def __init__(self, name: str, spec: ServerSpec, host: str = "127.0.0.1") -> None:
+        self.name, self.spec, self.host = name, spec, host
+        self.child: Child | None = None
+        self._port: Port | None = None
+        self._starts = 0
+
+    def start(self) -> Endpoint:
+        """Start it, in place of any earlier incarnation, and wait until it is ready."""
+        self.stop()
+        self._port = Port(self.host)
+        url = f"http://{self.host}:{self._port.number}"
+        endpoint = Endpoint(self.name, url, secrets.token_hex(32), secrets.token_hex(32), self._starts)
+        self._starts += 1
+        spec = self.spec
+        launch = Launch(
+            str(spec.model), spec.device, spec.servers.tp, self._flags(endpoint, self._port.number)
+        )
+        settings = launch.environment() | self._environment()
+        self.child = Child("megarl.rollout.launch", settings, spec.logs / f"{self.name}.log")
+        deadline = time.monotonic() + spec.servers.start_timeout
+        while not self._answers(self._port.number):
+            if not self.child.running():
+                raise MegarlError(f"{self.name} stopped while starting. {self.child.last_words()}")
+            if time.monotonic() > deadline:
+                limit = f"rollout.servers.start_timeout ({spec.servers.start_timeout:g} s)"
+                raise MegarlError(f"{self.name} was not ready within {limit}. {self.child.last_words()}")
+            time.sleep(0.2)
+        return endpoint
+
+    def stop(self) -> None:
+        if self.child:
+            self.child.stop()
+        if self._port:
+            self._port.release()
+
+    def _flags(self, endpoint: Endpoint, port: int) -> list[str]:
+        spec = self.spec
+        options = {
+            "host": self.host,
+            "port": port,
+            "api_key": endpoint.api_key,
+            "admin_api_key": endpoint.admin_key,
+            "dtype": spec.dtype,
+            "tp_size": spec.servers.tp,
+            "ep_size": spec.servers.ep,
+            "load_format": "dummy",
+            "skip_tokenizer_init": True,  # requests and replies are token ids
+            "skip_server_warmup": spec.device == "cpu",
+            "enable_return_routed_experts": spec.routes,
+            "log_level_http": "warning",
+        }
+        return [*_as_flags(options), *spec.sync_flags, *_as_flags(spec.servers.args)]
+
+    def _environment(self) -> dict[str, str]:
+        return {
+            "SGLANG_HOST_IP": self.host,  # otherwise found by routing to a public DNS address
+            "GLOO_SOCKET_IFNAME": "lo" if self.host == "127.0.0.1" else "",
+            "HF_HUB_OFFLINE": "1",
+            "no_proxy": "*",
+            "OMP_NUM_THREADS": str(self.spec.threads),
+        }
+
+    def _answers(self, port: int) -> bool:
+        connection = http.client.HTTPConnection(self.host, port, timeout=5)
+        try:
+            connection.request("GET", "/ready")
+            return connection.getresponse().status == 200
+        except (OSError, http.client.HTTPException):
+            return False
+        finally:
+            connection.close()
+
+
+def _as_flags(options: dict[str, Any]) -> list[str]:
+    flags = []
+    for name, value in options.items():
+        flag = "--" + name.lstrip("-").replace("_", "-")
+        if value is True:
+            flags.append(flag)
+        elif isinstance(value, list):
+            flags += [flag, *map(str, value)]
+        elif value is not False and value is not None:
+            flags += [flag, json.dumps(value) if isinstance(value, dict) else str(value)]
+    return flags
