@@ -102,12 +102,19 @@ class Sweep:
         in_place = hidden.dtype == torch.float32 or not any(wanted)
         self._d_logits = self._logits if in_place else self._chunk_buffer(hidden.dtype)
         self.d_hidden = hidden.new_zeros(hidden.shape, dtype=torch.float32) if for_hidden else None
-        self.d_weight = weight.new_zeros(weight.shape, dtype=torch.float32) if for_weight else None
+        self.d_weight = weight.new_empty(weight.shape, dtype=torch.float32) if for_weight else None
+        if self.d_weight is not None:
+            # The first chunk overwrites the other rows, which saves filling and then reading them.
+            self.d_weight[head.width if len(hidden) else 0 :] = 0
         self._weight_sum = head.weight_grad if for_buffer else self.d_weight
 
     def _chunk_buffer(self, dtype: torch.dtype) -> Tensor:
         rows, width = min(self._head.chunk_rows, len(self._hidden)), self._head.width
-        return self._hidden.new_empty(rows, width + -width % _ROW_ALIGNMENT, dtype=dtype)[:, :width]
+        stride = width + -width % _ROW_ALIGNMENT
+        if stride % 1024 == 0:
+            # Rows a multiple of 4 KiB apart share cache sets, which slows a CPU's first product by a tenth.
+            stride += _ROW_ALIGNMENT
+        return self._hidden.new_empty(rows, stride, dtype=dtype)[:, :width]
 
     def logits(self, rows: slice) -> Tensor:
         """Return float32 [R, width], valid until the next call."""
@@ -132,7 +139,8 @@ class Sweep:
         if self.d_hidden is not None:
             _addmm_(self.d_hidden[rows], d_logits, self._weight, beta=0, alpha=head.scale)
         if self._weight_sum is not None:
-            _addmm_(self._weight_sum[: head.width], d_logits.T, self._hidden[rows], beta=1, alpha=head.scale)
+            beta = 0 if self._weight_sum is self.d_weight and rows.start == 0 else 1
+            _addmm_(self._weight_sum[: head.width], d_logits.T, self._hidden[rows], beta, alpha=head.scale)
 
 
 def _addmm_(out: Tensor, left: Tensor, right: Tensor, beta: float, alpha: float) -> None:

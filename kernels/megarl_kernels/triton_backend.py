@@ -1,6 +1,7 @@
 """The back end in Triton: one read of the logits for their statistics, one more for their gradient.
 
-Every offset that can pass 2**31 elements is computed in int64.
+Every offset that can pass 2**31 elements is computed in int64. Integer arguments are annotated as
+`tl.tensor`, because Triton reads `int` as int32 instead of choosing a type by the value.
 """
 
 from collections.abc import Sequence
@@ -24,8 +25,8 @@ def row_stats_kernel(
     logits: tl.tensor,
     columns: tl.tensor,
     stats: tl.tensor,
-    row_stride: int,
-    width: int,
+    row_stride: tl.tensor,
+    width: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     """One program per row keeps a running peak, and moves its two sums to each new peak."""
@@ -60,8 +61,8 @@ def row_grad_kernel(
     columns: tl.tensor,
     terms: tl.tensor,
     out: tl.tensor,
-    row_stride: int,
-    width: int,
+    row_stride: tl.tensor,
+    width: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     """One program per block of a row. Each element is read and then written, so `out` may be `logits`."""
@@ -80,11 +81,13 @@ def row_grad_kernel(
 
 
 @triton.jit
-def sum_of_squares_kernel(buffer: tl.tensor, partials: tl.tensor, size: int, BLOCK: tl.constexpr) -> None:
+def sum_of_squares_kernel(
+    buffer: tl.tensor, partials: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     """Squares are taken in float64, where no finite float32 overflows or underflows."""
     total = tl.zeros((BLOCK,), tl.float64)
     first = tl.program_id(0).to(tl.int64) * BLOCK
-    for start in range(first, size, tl.num_programs(0) * BLOCK):
+    for start in range(first, size, tl.num_programs(0).to(tl.int64) * BLOCK):
         offsets = start + tl.arange(0, BLOCK).to(tl.int64)
         block = tl.load(buffer + offsets, offsets < size, 0.0).to(tl.float32).to(tl.float64)
         total += block * block
@@ -92,7 +95,7 @@ def sum_of_squares_kernel(buffer: tl.tensor, partials: tl.tensor, size: int, BLO
 
 
 @triton.jit
-def scale_kernel(buffer: tl.tensor, factor: tl.tensor, size: int, BLOCK: tl.constexpr) -> None:
+def scale_kernel(buffer: tl.tensor, factor: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = offsets < size
     block = tl.load(buffer + offsets, inside, 0.0).to(tl.float32) * tl.load(factor)
