@@ -1,1 +1,1 @@
-"""Moving weights between holders: files, Megatron ranks and SGLang ranks."""
+"""Moving weights between holders: files, learner ranks and server ranks. One planner serves them all."""

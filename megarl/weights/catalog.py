@@ -1,0 +1,101 @@
+"""Which stored tensor holds which of a model's weights, checked against the model's architecture."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from megarl.errors import MegarlError
+from megarl.models import Architecture, Layout
+from megarl.weights.formats import safetensors, torch_dist
+from megarl.weights.formats.chunks import FLOATS, FP8, StoredTensor
+from megarl.weights.plan import some
+
+_MODEL_KEYS = ("embedding.", "decoder.", "output_layer.", torch_dist.UNTRAINED)
+_PADDED_KEYS = ("embedding.word_embeddings.weight", "output_layer.weight")
+_SCALE = "_scale_inv"
+
+
+@dataclass
+class Catalog:
+    """Read from headers alone, so that it is cheap and needs no torch."""
+
+    megatron: bool
+    tensors: dict[str, StoredTensor]  # by stored name
+    # By Hugging Face name: the stored name of each weight, and the shape of each that is not trained.
+    places: dict[str, str] = field(default_factory=dict)
+    untrained: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    # By stored name: how it is put together, unless it is one whole weight; and its FP8 scales.
+    layouts: dict[str, Layout] = field(default_factory=dict)
+    scales: dict[str, StoredTensor] = field(default_factory=dict)
+    block: tuple[int, ...] = ()  # the elements that share a scale
+
+
+def read_catalog(folder: Path, architecture: Architecture) -> Catalog:
+    if torch_dist.is_checkpoint(folder):
+        catalog = Catalog(True, torch_dist.read_tensors(folder, _MODEL_KEYS))
+    else:
+        catalog = Catalog(False, safetensors.read_tensors(folder))
+        _separate_scales(catalog, folder)
+    unknown = [key for key in catalog.tensors if not _place(catalog, key, architecture)]
+    missing = [name for name in architecture.hf_shapes if name not in catalog.places]
+    problems = [f"lacks {some(missing)}"] if missing else []
+    if unknown:
+        problems.append(f"holds {some(unknown)}, for which its config.json has no place")
+    if problems:
+        raise MegarlError(f"{folder} {'; and '.join(problems)}")
+    return catalog
+
+
+def _place(catalog: Catalog, key: str, architecture: Architecture) -> bool:
+    tensor = catalog.tensors[key]
+    layouts = architecture.megatron_tensors if catalog.megatron else architecture.spellings
+    if layout := layouts.get(key):
+        _check(key, tensor, layout.shape, catalog)
+        catalog.layouts[key] = layout
+        names = {part.box.name for part in layout.parts}
+    elif not catalog.megatron and key in architecture.hf_shapes:
+        _check(key, tensor, architecture.hf_shapes[key], catalog)
+        names = {key}
+    elif key.startswith(torch_dist.UNTRAINED) if catalog.megatron else architecture.ignored(key):
+        names = {name := key.removeprefix(torch_dist.UNTRAINED)}
+        catalog.untrained[name] = tensor.shape
+    else:
+        return False
+    for name in names:
+        if catalog.places.setdefault(name, key) != key:
+            raise MegarlError(f"{tensor.chunks[0].file}: {key} and {catalog.places[name]} both hold {name}")
+    return True
+
+
+def _check(key: str, tensor: StoredTensor, shape: tuple[int, ...], catalog: Catalog) -> None:
+    where = f"{tensor.chunks[0].file}: {key}" if tensor.chunks else key
+    padded = key in _PADDED_KEYS and tensor.shape[1:] == shape[1:] and tensor.shape[0] > shape[0]
+    if tensor.shape != shape and not padded:
+        raise MegarlError(
+            f"{where} has the shape {list(tensor.shape)}, but config.json makes it {list(shape)}"
+        )
+    if tensor.dtype not in FLOATS and key not in catalog.scales:
+        raise MegarlError(f"{where} is {tensor.dtype}; the only quantisation supported is block-wise FP8")
+
+
+def _separate_scales(catalog: Catalog, folder: Path) -> None:
+    """DeepSeek's format: beside an FP8 `weight`, `weight_scale_inv` has a factor for each block of it."""
+    settings = json.loads((folder / "config.json").read_bytes()).get("quantization_config") or {}
+    quantised = [key for key, tensor in catalog.tensors.items() if tensor.dtype == FP8]
+    block = settings.get("weight_block_size") if isinstance(settings, dict) else None
+    valid = isinstance(block, list) and len(block) == 2 and all(type(n) is int and n > 0 for n in block)
+    if (settings or quantised) and not (valid and settings.get("quant_method") == "fp8"):
+        raise MegarlError(
+            f"{folder} is quantised, and its config.json does not describe block-wise FP8 "
+            "(`quant_method: fp8` with `weight_block_size`), the only quantisation supported"
+        )
+    catalog.block = tuple(block or ())
+    for key in quantised:
+        tensor, scale = catalog.tensors[key], catalog.tensors.pop(key + _SCALE, None)
+        blocks = (math.ceil(n / size) for n, size in zip(tensor.shape[-2:], catalog.block, strict=False))
+        shape = (*tensor.shape[:-2], *blocks)
+        if scale is None or len(shape) < 2 or scale.shape != shape or scale.dtype not in FLOATS:
+            where = f"{tensor.chunks[0].file}: {key}"
+            raise MegarlError(f"{where} is FP8, and needs {key}{_SCALE} of the shape {list(shape)}")
+        catalog.scales[key] = scale

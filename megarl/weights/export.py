@@ -1,0 +1,143 @@
+"""Writing the learner's weights as a Hugging Face folder."""
+
+import os
+import shutil
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from megarl.boxes import Box, Shard
+from megarl.errors import MegarlError
+from megarl.models import Architecture
+from megarl.weights.atomic import write_atomically
+from megarl.weights.formats import safetensors
+from megarl.weights.formats.safetensors import ITEMSIZE, Entry
+from megarl.weights.gather import Gather
+from megarl.weights.packing import raw_bytes
+from megarl.weights.plan import buckets, split
+from megarl.weights.ranks import HEAD, Inventory, Ranks
+from megarl.weights.source import copy_assets
+from megarl.weights.stored import StoredWeights
+
+_BUCKETS_PER_FILE = 16
+
+
+def export_model(
+    source: Path,
+    dest: Path,
+    architecture: Architecture,
+    shards: Sequence[Shard],
+    group: dist.ProcessGroup,
+    *,
+    bucket_bytes: int = 256 << 20,
+) -> None:
+    """Collective. `source` gives the config, the tokenizer and any layers that are not trained."""
+    ranks = Ranks(group)
+    inventory = Inventory.collect(ranks, architecture, shards)
+    draft = dest.with_name(f"{dest.name}.partial")
+    stored = StoredWeights(source, architecture) if architecture.mtp_layers else None
+    FolderWriter(ranks, inventory, bucket_bytes, untrained=stored).write(source, draft, shards, durable=True)
+    ranks.raise_any(_problem_of(lambda: _replace(dest, draft), dest) if ranks.leads else None)
+
+
+class FolderWriter:
+    """The ranks take turns at the files. Each file has one writer, as network file systems require."""
+
+    def __init__(
+        self,
+        ranks: Ranks,
+        inventory: Inventory,
+        bucket_bytes: int,
+        *,
+        copies: Mapping[str, str] = {},
+        untrained: StoredWeights | None = None,
+    ) -> None:
+        """`copies` are further names, each for one of the learner's tensors."""
+        self._ranks, self._inventory, self._bucket_bytes = ranks, inventory, bucket_bytes
+        self._copies, self._untrained = copies, untrained
+        entries = list(inventory.tensors.values())
+        entries += [inventory.tensors[original]._replace(name=name) for name, original in copies.items()]
+        if untrained:
+            # A tied head in the source is a copy of the embedding before training.
+            carried = {name: shape for name, shape in untrained.catalog.untrained.items() if name != HEAD}
+            entries += [Entry(name, untrained.dtype(name), shape) for name, shape in carried.items()]
+        self._files = safetensors.lay_out(entries, _BUCKETS_PER_FILE * bucket_bytes)
+        self._mine = list(self._files)[ranks.rank :: ranks.size]
+        wanted: dict[int, list[list[Box]]] = defaultdict(list)
+        for number, entries in enumerate(self._files.values()):
+            slabs = (slab for entry in entries for slab in self._slabs(entry))
+            trained = (slab for slab in slabs if slab.name in inventory.tensors)
+            wanted[number % ranks.size] += buckets(trained, self._nbytes, bucket_bytes)
+        self._gather = Gather(ranks, inventory, wanted)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entries in self._files.values() for entry in entries)
+
+    def write(self, source: Path, folder: Path, shards: Sequence[Shard], *, durable: bool) -> None:
+        """Collective. Replaces `folder`; if any rank fails, all raise and the folder is removed."""
+        ranks = self._ranks
+        ranks.raise_any(_problem_of(lambda: self._begin(source, folder), folder) if ranks.leads else None)
+        gathered = chain.from_iterable(self._gather.run(shards))
+        problem = _problem_of(lambda: self._write_files(folder, gathered, durable), folder)
+        deque(gathered, maxlen=0)  # the others still need this rank's boxes, even if it has failed
+        try:
+            ranks.raise_any(problem)
+        except MegarlError:
+            if ranks.leads:
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
+
+    def _begin(self, source: Path, folder: Path) -> None:
+        if folder.exists():
+            shutil.rmtree(folder)
+        copy_assets(source, folder, dtype=self._inventory.dtype)
+        for name, content in safetensors.index_files(self._files).items():
+            write_atomically(folder / name, content)
+
+    def _write_files(self, folder: Path, gathered: Iterator[torch.Tensor], durable: bool) -> None:
+        for name in self._mine:
+            with (folder / name).open("wb") as stream:
+                stream.write(safetensors.header(self._files[name]))
+                for entry in self._files[name]:
+                    for slab in self._slabs(entry):
+                        stream.write(raw_bytes(self._values(slab, entry, gathered)))
+                if durable:
+                    stream.flush()
+                    os.fsync(stream.fileno())
+
+    def _values(self, slab: Box, entry: Entry, gathered: Iterator[torch.Tensor]) -> torch.Tensor:
+        if self._untrained is None or slab.name in self._inventory.tensors:
+            return next(gathered)
+        values = torch.empty(slab.shape, dtype=getattr(torch, entry.dtype))
+        self._untrained.fill([Shard(slab, values)])
+        return values
+
+    def _slabs(self, entry: Entry) -> Iterator[Box]:
+        whole = Box.whole(self._copies.get(entry.name, entry.name), entry.shape)
+        return split(whole, self._bucket_bytes // ITEMSIZE[entry.dtype])
+
+    def _nbytes(self, box: Box) -> int:
+        return box.numel * ITEMSIZE[self._inventory.tensors[box.name].dtype]
+
+
+def _problem_of(action: Callable[[], None], folder: Path) -> str | None:
+    try:
+        action()
+    except (OSError, MegarlError) as error:
+        return f"cannot write {folder}: {error}"
+    return None
+
+
+def _replace(dest: Path, draft: Path) -> None:
+    """At no moment is `dest` a mixture, and a whole model is always there under one of the three names."""
+    earlier = dest.with_name(f"{dest.name}.earlier")
+    if dest.exists():
+        shutil.rmtree(earlier, ignore_errors=True)
+        dest.rename(earlier)
+    draft.rename(dest)
+    shutil.rmtree(earlier, ignore_errors=True)

@@ -1,0 +1,44 @@
+"""What the header of either format says about a stored tensor."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from megarl.errors import MegarlError
+
+FLOATS = ("float64", "float32", "bfloat16", "float16")
+FP8 = "float8_e4m3fn"
+
+
+class Chunk(NamedTuple):
+    """A rectangular part of a stored tensor, and the bytes that hold it."""
+
+    start: tuple[int, ...]
+    shape: tuple[int, ...]
+    file: Path
+    offset: int
+    length: int
+
+
+class StoredTensor(NamedTuple):
+    dtype: str  # torch's name for it
+    shape: tuple[int, ...]
+    chunks: list[Chunk]
+
+
+def checked_size(file: Path) -> int:
+    """The size of a weight file that is really there."""
+    try:
+        with file.open("rb") as stream:
+            beginning = stream.read(40)
+    except FileNotFoundError:
+        raise MegarlError(f"{file} is missing; the model's download or copy is incomplete") from None
+    except OSError as error:
+        raise MegarlError(f"cannot read {file}: {error.strerror}") from error
+    if beginning.startswith(b"version https://git-lfs"):
+        raise MegarlError(f"{file} is a Git LFS pointer, not the file itself; run `git lfs pull` there")
+    return file.stat().st_size
+
+
+def check_length(file: Path, size: int, needed: int) -> None:
+    if size < needed:
+        raise MegarlError(f"{file} is truncated: it has {size:,} bytes and needs {needed:,}")

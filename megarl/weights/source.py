@@ -1,0 +1,78 @@
+"""Finding a model's folder, and copying the files that go with its weights. Imports no torch."""
+
+import json
+from pathlib import Path
+
+from megarl.errors import MegarlError
+from megarl.models import read_architecture
+from megarl.weights.atomic import write_atomically
+from megarl.weights.catalog import read_catalog
+from megarl.weights.formats.chunks import checked_size
+
+CONFIG = "config.json"
+CONVERSION = "conversion.json"  # the converter writes this first, and config.json last
+_ASSETS = (
+    *("generation_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.*", "merges.txt", "*.model", "*.tiktoken"),
+    *("chat_template.*", "additional_chat_templates/*.jinja"),
+)
+_WEIGHTS = ("model*.safetensors", "model.safetensors.index.json", "*.distcp", ".metadata", "metadata.json")
+
+
+def resolve_model(path: str, *, weights: bool) -> Path:
+    """The folder of a model that is given by path or by hub name. With `weights`, those are checked too."""
+    folder = Path(path).expanduser()
+    if not folder.exists():
+        folder = _download(path, weights)
+    elif not folder.is_dir():
+        raise MegarlError(f"{folder} is a file; give the model's folder")
+    if not (folder / CONFIG).exists():
+        if (folder / CONVERSION).exists():
+            raise MegarlError(f"{folder} is an unfinished conversion; run `megarl convert` again to resume")
+        raise MegarlError(f"{folder} has no {CONFIG}, so it is not a model's folder")
+    for file in (folder / CONFIG, *_assets(folder)):
+        checked_size(file)
+    if weights:
+        read_catalog(folder, read_architecture(folder))
+    return folder.absolute()
+
+
+def copy_assets(source: Path, dest: Path, *, dtype: str | None = None) -> None:
+    """Copy all of a model but its weights, which will be unquantised and, if that is given, of `dtype`."""
+    for file in _assets(source):
+        (target := dest / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(target, file.read_bytes())
+    text = (source / CONFIG).read_bytes()
+    original = json.loads(text)
+    config = {key: value for key, value in original.items() if key != "quantization_config"}
+    if dtype:
+        config |= dict.fromkeys(sorted(config.keys() & {"dtype", "torch_dtype"}) or ["dtype"], dtype)
+    if config != original or not text.startswith(b"{"):  # transformers cannot read a byte-order mark
+        text = json.dumps(config, indent=2).encode() + b"\n"
+    dest.mkdir(parents=True, exist_ok=True)
+    write_atomically(dest / CONFIG, text)
+
+
+def _assets(folder: Path) -> list[Path]:
+    return sorted({file for pattern in _ASSETS for file in folder.glob(pattern) if not file.is_dir()})
+
+
+def _download(name: str, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+    from huggingface_hub.utils import validate_repo_id
+
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        raise MegarlError(f"there is no folder {name!r}") from None
+    patterns = [CONFIG, *_ASSETS, *(_WEIGHTS if weights else ())]
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except GatedRepoError:
+        why = "the model on the hub is gated: accept its terms there, and run `hf auth login`"
+    except RepositoryNotFoundError:
+        why = "the hub has no such model, or none that you are logged in for"
+    except Exception as error:  # the hub's client lets the errors of its HTTP library through
+        why = f"it is neither in the hub's cache nor could it be downloaded: {error}"
+    raise MegarlError(f"there is no folder {name!r}, and {why}")

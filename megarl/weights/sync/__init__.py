@@ -1,0 +1,1 @@
+"""Sending the learner's weights to SGLang servers."""
