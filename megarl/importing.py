@@ -25,6 +25,8 @@ def import_object(path: str) -> Any:
     place, name = split_path(path)
     if place.endswith(".py") and not Path(place).is_file():
         raise MegarlError(f"there is no file {place}")
+    if "" not in sys.path:
+        sys.path.append("")  # a package in the working directory is found, but shadows nothing
     try:
         module = _run_file(Path(place).resolve()) if place.endswith(".py") else importlib.import_module(place)
     except Exception as error:

@@ -1,8 +1,8 @@
 """The config sections that describe prompts, generation and rewards."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from megarl.config.section import Section
 
@@ -21,6 +21,21 @@ class DataConfig(Section):
 class RewardConfig(Section):
     function: str
     """`pkg.module:fn` or `file.py:fn`."""
+    timeout: PositiveFloat = 600.0
+    """Seconds that scoring one response may take."""
+
+
+class FilterConfig(Section):
+    equal_rewards: bool = False
+    """Drop and replace each group whose rewards are all equal."""
+    function: str | None = None
+    """Your own filter, by import path: it takes a `Group`, and returns a reason to drop it or `None`."""
+    retire_above: float | None = None
+    """When an epoch ends, retire the prompts whose latest mean reward is above this."""
+    retire_share: Annotated[float, Field(ge=0, le=1)] = 0.2
+    """The largest share of the remaining prompts that retires at once."""
+    max_drops_in_a_row: PositiveInt = 10_000
+    """End the run when this many groups in a row have been dropped, for any reason."""
 
 
 class ServersConfig(Section):
@@ -34,6 +49,10 @@ class ServersConfig(Section):
     """Further SGLang flags, as `{mem_fraction_static: 0.8}`."""
     start_timeout: PositiveFloat = 1800.0
     """Seconds that a server may take to start."""
+    hang_timeout: PositiveFloat = 300.0
+    """A server that answers nothing for this many seconds is restarted."""
+    max_restarts: NonNegativeInt = 3
+    """End the run when one server fails again after this many restarts with no step between them."""
 
 
 class RolloutConfig(Section):
@@ -45,10 +64,20 @@ class RolloutConfig(Section):
     """The longest response."""
     temperature: PositiveFloat = 1.0
     """Of the sampler, and so of the learner's logprobs and entropy."""
+    top_p: float = 1.0
+    """Must be 1: with truncated sampling the learner's logprobs would not be the sampler's."""
+    top_k: int = -1
+    """Must be -1, for the same reason."""
     max_staleness: NonNegativeInt = 1
     """The greatest age of a trained token, in steps. 0 is synchronous training."""
     replay_routes: bool = True
     """Make the learner use the experts that the server chose. It has no effect on a dense model."""
     workers: PositiveInt = 1
     """Processes that send requests, score responses and pack batches."""
+    request_timeout: PositiveFloat = 3600.0
+    """Seconds after which a request is given up and sent again."""
+    retries: NonNegativeInt = 5
+    """End the run when one request fails again after this many retries."""
+    buffer: str | None = None
+    """Your own `Buffer` class, by import path."""
     servers: ServersConfig = ServersConfig()

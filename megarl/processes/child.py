@@ -1,5 +1,6 @@
 """A command that runs under a guardian, with its own log and temporary folder."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -40,7 +41,10 @@ class Child:
     def pid(self) -> int:
         return self._guardian.pid
 
-    def running(self) -> bool:
+    def running(self, wait: float = 0) -> bool:
+        """Whether it still runs after up to `wait` seconds."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._guardian.wait(wait)
         return self._guardian.poll() is None
 
     def last_words(self, lines: int = 12) -> str:

@@ -11,9 +11,12 @@ from typing import Any
 from megarl.config.rollout import ServersConfig
 from megarl.errors import MegarlError
 from megarl.processes.child import Child
+from megarl.processes.network import LOOPBACK, gloo_settings
 from megarl.processes.ports import Port
 from megarl.records import Endpoint
 from megarl.rollout.launch import Launch
+
+_PROBE_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class ServerSpec:
 class Server:
     """The supervisor of one server. The server holds dummy weights until its first sync."""
 
-    def __init__(self, name: str, spec: ServerSpec, host: str = "127.0.0.1") -> None:
+    def __init__(self, name: str, spec: ServerSpec, host: str = LOOPBACK) -> None:
         self.name, self.spec, self.host = name, spec, host
         self.child: Child | None = None
         self._port: Port | None = None
@@ -53,14 +56,26 @@ class Server:
         settings = launch.environment() | self._environment()
         self.child = Child("megarl.rollout.launch", settings, spec.logs / f"{self.name}.log")
         deadline = time.monotonic() + spec.servers.start_timeout
-        while not self._answers(self._port.number):
+        while not _is_ready(endpoint):
             if not self.child.running():
                 raise MegarlError(f"{self.name} stopped while starting. {self.child.last_words()}")
             if time.monotonic() > deadline:
                 limit = f"rollout.servers.start_timeout ({spec.servers.start_timeout:g} s)"
                 raise MegarlError(f"{self.name} was not ready within {limit}. {self.child.last_words()}")
             time.sleep(0.2)
+        self._endpoint = endpoint
         return endpoint
+
+    def watch(self) -> str | None:
+        """Wait until it stops, and say how. None means that it runs, but has hung."""
+        assert self.child is not None
+        patience = self.spec.servers.hang_timeout
+        while self.child.running(wait=min(_PROBE_SECONDS, patience)):
+            try:
+                _ask(self._endpoint, "/server_info", patience)  # unlike /ready, it needs the scheduler
+            except TimeoutError:
+                return None
+        return f"stopped.\n{self.child.last_words()}"
 
     def stop(self) -> None:
         if self.child:
@@ -89,21 +104,30 @@ class Server:
     def _environment(self) -> dict[str, str]:
         return {
             "SGLANG_HOST_IP": self.host,  # otherwise found by routing to a public DNS address
-            "GLOO_SOCKET_IFNAME": "lo" if self.host == "127.0.0.1" else "",
+            **gloo_settings(self.host),
             "HF_HUB_OFFLINE": "1",
             "no_proxy": "*",
             "OMP_NUM_THREADS": str(self.spec.threads),
         }
 
-    def _answers(self, port: int) -> bool:
-        connection = http.client.HTTPConnection(self.host, port, timeout=5)
-        try:
-            connection.request("GET", "/ready")
-            return connection.getresponse().status == 200
-        except (OSError, http.client.HTTPException):
-            return False
-        finally:
-            connection.close()
+
+def _ask(endpoint: Endpoint, route: str, timeout: float) -> int | None:
+    """The status of a GET, or None if there is no connection."""
+    connection = http.client.HTTPConnection(endpoint.url.removeprefix("http://"), timeout=timeout)
+    try:
+        connection.request("GET", route, headers={"Authorization": f"Bearer {endpoint.api_key}"})
+        return connection.getresponse().status
+    except (ConnectionError, http.client.HTTPException):
+        return None
+    finally:
+        connection.close()
+
+
+def _is_ready(endpoint: Endpoint) -> bool:
+    try:
+        return _ask(endpoint, "/ready", timeout=5) == 200
+    except TimeoutError:
+        return False
 
 
 def _as_flags(options: dict[str, Any]) -> list[str]:

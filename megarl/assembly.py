@@ -1,0 +1,118 @@
+"""Starting each part of a run in turn, and handing them to the loop."""
+
+import contextlib
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import OmegaConf
+
+from megarl.checkpoint.keeper import Checkpoints, Origin
+from megarl.checkpoint.shelf import Shelf
+from megarl.cluster.joining import ray_cluster
+from megarl.cluster.ranks import Ranks
+from megarl.config.schema import Config
+from megarl.monitor.monitor import Monitor
+from megarl.preflight import Job
+from megarl.rollout.checks import replays_routes
+from megarl.rollout.server import ServerSpec
+from megarl.runfolder import RunFolder
+from megarl.weights.load import load_weights
+from megarl.weights.source import resolve_model
+from megarl.weights.sync.flags import server_flags
+from megarl.weights.sync.publisher import Publisher
+
+
+def run_job(job: Job, ranks: Ranks, folder: RunFolder, monitor: Monitor) -> None:
+    config, shelf = job.config, Shelf(folder.checkpoints, job.config.checkpoint.keep)
+    with monitor.phase("load"):
+        origin = ranks.decide(lambda: _prepare_folder(config, folder, shelf))
+    monitor.say(_introduction(job, folder))
+    if origin.checkpoint:
+        monitor.say(f"Resuming from {origin.checkpoint}")
+    with ray_cluster(config, ranks, folder):
+        with monitor.phase("servers"):  # they start while the learner loads
+            _controller = _start_rollouts(job, ranks, folder, origin.model)
+        _train(job, ranks, folder, monitor, shelf, origin)
+
+
+def _prepare_folder(config: Config, folder: RunFolder, shelf: Shelf) -> Origin:
+    folder.claim()
+    origin = Origin.find(config, resolve_model(config.model.path, weights=True).absolute(), shelf)
+    shelf.sweep()
+    folder.rewind(origin.step)
+    folder.config.write_text(OmegaConf.to_yaml(config.model_dump()))
+    return origin
+
+
+def _introduction(job: Job, folder: RunFolder) -> str:
+    config, rollout = job.config, job.config.rollout
+    sizes = {key: getattr(config.parallel, key) for key in ("tp", "pp", "cp", "ep")}
+    layout = "".join(f", {key} {size}" for key, size in sizes.items() if size > 1)
+    mode = f"staleness up to {rollout.max_staleness}" if rollout.max_staleness else "synchronous"
+    replay = ", routes replayed" if replays_routes(rollout, job.architecture) else ""
+    return (
+        f"Training {config.model.path} ({job.architecture.family}, {config.model.dtype}) on {config.run.device}\n"
+        f"  learner ranks: {job.ranks}{layout}; "
+        f"SGLang servers: {rollout.servers.count}; {mode}{replay}\n"
+        f"  logs: {folder.logs}"
+    )
+
+
+def _start_rollouts(job: Job, ranks: Ranks, folder: RunFolder, model: Path) -> Any:
+    """The actors live as long as the result does."""
+    # Imported late: ray reads its settings on import.
+    from megarl.cluster.placement import check_room, cpu_threads, server_options
+    from megarl.rollout.actors import start_actors
+
+    config, controller = job.config, None
+    learner_threads, server_threads = cpu_threads(config, ranks.local_size)
+    if config.run.device == "cpu":
+        torch.set_num_threads(learner_threads)
+    if ranks.leader:
+        check_room(config)
+        spec = ServerSpec(
+            model=model,
+            device=config.run.device,
+            dtype=config.model.dtype,
+            servers=config.rollout.servers,
+            logs=folder.logs,
+            routes=replays_routes(config.rollout, job.architecture),
+            sync_flags=server_flags(config.sync),
+            threads=server_threads,
+        )
+        controller = start_actors(config, job.architecture, spec, server_options(config))
+    ranks.barrier()
+    return controller
+
+
+def _train(job: Job, ranks: Ranks, folder: RunFolder, monitor: Monitor, shelf: Shelf, origin: Origin) -> None:
+    config, architecture, model = job.config, job.architecture, origin.model
+    with monitor.phase("load"):
+        if config.run.device == "cpu":  # before anything imports Megatron
+            from megarl.cpu.megatron import install
+
+            install()
+        from megarl.learner import Learner
+        from megarl.loop import Loop
+        from megarl.rollout.feed import Rollouts, Seat
+
+        learner = Learner(config, architecture, functools.partial(load_weights, model, architecture))
+    publisher = Publisher(
+        config.sync,
+        architecture,
+        learner.shards,
+        ranks.group,
+        host=ranks.host,
+        source=model,
+        scratch=folder.path / "sync",
+    )
+    rollouts = Rollouts(
+        ranks, Seat(learner.layout, learner.data_rank, learner.stage), publisher.publish, monitor
+    )
+    with monitor.phase("servers"):
+        rollouts.wait_for_servers()
+    checkpoints = Checkpoints(config, ranks, shelf, origin, learner, rollouts)
+    with contextlib.closing(publisher):
+        Loop(config, architecture, model, folder, ranks, learner, rollouts, checkpoints, monitor).run()

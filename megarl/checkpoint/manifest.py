@@ -1,0 +1,95 @@
+"""What a checkpoint says about itself, and whether a run may go on from it."""
+
+import hashlib
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megarl.config.schema import Config
+from megarl.errors import MegarlError
+from megarl.prompts.files import PromptFile
+
+FORMAT = 1
+RUN_STATE = "run"  # the subfolder for all but the learner's state
+_FILE = "checkpoint.json"
+_SAMPLED_BYTES = 1 << 16
+
+# Samples are kept over a resume only if these are as they were.
+_SAMPLING_KEYS = (
+    "prompts_per_step",
+    "group_size",
+    "max_new_tokens",
+    "temperature",
+    "max_staleness",
+    "replay_routes",
+)
+_MEANINGS = {
+    "data.train": "the training prompts have changed, so the record of which were trained no longer fits",
+    "data.prompt_key": "another column of the data is now the prompt",
+    "model.path": "the model's config.json or weights have changed",
+    "run.seed": "another seed puts the prompts in another order",
+}
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    identity: dict[str, Any]  # what must not change in a run's life, by config key
+    sampling: dict[str, Any]
+    timers: dict[str, dict[str, float]] = field(default_factory=dict)
+    format: int = FORMAT
+
+    @classmethod
+    def fresh(cls, config: Config, model: Path) -> "Manifest":
+        prompts = PromptFile(Path(config.data.train), config.data)
+        identity = {
+            "data.train": f"{len(prompts)} rows, digest {prompts.fingerprint}",
+            "data.prompt_key": config.data.prompt_key,
+            "model.path": f"digest {_model_digest(model)}",
+            "run.seed": config.run.seed,
+        }
+        sampling = {key: getattr(config.rollout, key) for key in _SAMPLING_KEYS}
+        sampling["max_tokens_per_microbatch"] = config.learner.max_tokens_per_microbatch
+        return cls(0, identity, sampling)
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> "Manifest":
+        path = checkpoint / RUN_STATE / _FILE
+        try:
+            values = json.loads(path.read_text())
+            if values["format"] > FORMAT:
+                later = f"format {values['format']}, from a later megarl; this one reads {FORMAT}"
+                raise MegarlError(f"{checkpoint} has {later}")
+            return cls(**values)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise MegarlError(
+                f"{path} is missing or damaged ({error}). "
+                f"Move {checkpoint.name} away to resume from the one before."
+            ) from error
+
+    def write(self, checkpoint: Path) -> None:
+        (checkpoint / RUN_STATE / _FILE).write_text(json.dumps(asdict(self), indent=2) + "\n")
+
+    def check_continues(self, saved: "Manifest", checkpoint: Path) -> None:
+        changes = [
+            f"{key}: {_MEANINGS[key]} (was {before}; is {self.identity[key]})"
+            for key, before in saved.identity.items()
+            if self.identity[key] != before
+        ]
+        if changes:
+            advice = f"Undo that, or begin a new run.dir with model.path={checkpoint}"
+            raise MegarlError("\n  - ".join([f"cannot resume from {checkpoint}:", *changes]) + f"\n{advice}")
+
+
+def _model_digest(model: Path) -> str:
+    """Of config.json and the last bytes of each weight file, since reading them all would take too long."""
+    config = json.loads((model / "config.json").read_bytes())
+    digest = hashlib.blake2b(json.dumps(config, sort_keys=True).encode(), digest_size=16)
+    for path in sorted([*model.glob("*.safetensors"), *model.glob("*.distcp")]):
+        with path.open("rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(0, size - _SAMPLED_BYTES))
+            digest.update(size.to_bytes(8) + file.read())
+    return digest.hexdigest()

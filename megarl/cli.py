@@ -1,0 +1,63 @@
+"""The `megarl` command. Each command imports what it needs, so that `--help` is instant."""
+
+import subprocess
+import sys
+from typing import Annotated
+
+import typer
+
+from megarl.errors import MegarlError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+ConfigName = Annotated[
+    str, typer.Argument(metavar="CONFIG", help="A YAML file, or the name of a shipped config.")
+]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the config.")
+]
+
+# Their own requirements are CUDA kernels, which a machine without a GPU cannot install.
+_WITHOUT_DEPENDENCIES = ("sglang==1.0.1", "compressed-tensors==0.18.0", "xgrammar==0.2.9")
+
+
+@app.callback()
+def _about() -> None:
+    """Reinforcement-learning post-training of mixture-of-experts language models."""
+
+
+@app.command()
+def train(config: ConfigName, overrides: Overrides = None) -> None:
+    """Train on this machine. The same command again resumes."""
+    from megarl.cluster.launcher import launch
+    from megarl.preflight import check_job
+    from megarl.runfolder import RunFolder
+
+    job = check_job(config, overrides or [])
+    raise typer.Exit(launch([config, *(overrides or [])], job.ranks, RunFolder(job.config.run.dir)))
+
+
+@app.command()
+def node(config: ConfigName, overrides: Overrides = None) -> None:
+    """Offer this machine's GPUs to a run, for its servers."""
+    from megarl.cluster.nodes import serve_node
+    from megarl.preflight import check_job
+
+    serve_node(check_job(config, overrides or [], inputs=False).config)
+
+
+@app.command()
+def setup() -> None:
+    """Add SGLang to an installation with the extra `cpu`."""
+    command = [sys.executable, "-m", "uv", "pip", "install", "--python", sys.executable, "--compile-bytecode"]
+    if subprocess.run([*command, "--no-deps", *_WITHOUT_DEPENDENCIES], check=False).returncode:
+        raise MegarlError("SGLang could not be installed. Is megarl installed with its extra `cpu`?")
+
+
+def main() -> None:
+    try:
+        app()
+    except MegarlError as error:
+        from megarl.monitor.console import printable
+
+        sys.exit(f"error: {printable(str(error), keep='\n')}")

@@ -1,0 +1,1 @@
+"""Launching ranks, and starting Ray on each node."""

@@ -1,0 +1,54 @@
+"""Bringing a run's nodes into one Ray cluster."""
+
+import contextlib
+import os
+import secrets
+import socket
+from collections.abc import Iterator
+
+from megarl.cluster.nodes import ClusterFile, visible_gpus
+from megarl.cluster.ranks import Ranks
+from megarl.cluster.raylet import NodeSpec, ray_settings, start_raylet
+from megarl.config.schema import Config
+from megarl.errors import MegarlError
+from megarl.runfolder import RunFolder
+
+
+@contextlib.contextmanager
+def ray_cluster(config: Config, ranks: Ranks, folder: RunFolder) -> Iterator[None]:
+    """Connects every rank to Ray. Enter it before anything imports ray."""
+    with contextlib.ExitStack() as stack:
+        address = config.cluster.ray_address or _start_private(config, ranks, folder, stack)
+        namespace = ranks.decide(lambda: f"megarl-{secrets.token_hex(8)}")
+        import ray
+
+        try:
+            ray.init(address, namespace=namespace, log_to_driver=False, _node_ip_address=ranks.host)
+        except ConnectionError as error:
+            raise MegarlError(f"cannot reach Ray at {address}: {error}") from error
+        stack.callback(ray.shutdown)
+        yield
+        ray.shutdown()
+        ranks.barrier()  # a rank whose raylet goes first is killed by Ray
+        if ranks.leader:
+            ClusterFile(folder).remove()
+
+
+def _start_private(config: Config, ranks: Ranks, folder: RunFolder, stack: contextlib.ExitStack) -> str:
+    key = ranks.decide(lambda: secrets.token_hex(32))
+    os.environ.update(ray_settings(ranks.host, key))
+
+    def start(head: str | None) -> str:
+        spare = visible_gpus(config.run.device)[ranks.local_size :]
+        spec = NodeSpec(ranks.host, head, spare, for_servers=not config.cluster.server_nodes)
+        child, address = start_raylet(spec, key, folder.logs / f"ray-{socket.gethostname()}-{ranks.rank}.log")
+        stack.callback(child.stop)
+        return address
+
+    address = ranks.decide(lambda: start(None))
+    if ranks.local_rank == 0 and not ranks.leader:
+        start(address)
+    if ranks.leader and config.cluster.server_nodes:
+        ClusterFile(folder).write(address, key)
+    ranks.barrier()
+    return address

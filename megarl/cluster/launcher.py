@@ -1,0 +1,82 @@
+"""`megarl train`: torchrun on one machine, with no open port and with signals turned into a graceful stop."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from megarl.processes.linux import die_with_parent
+from megarl.runfolder import RunFolder
+
+RENDEZVOUS_VARIABLE = "MEGARL_RENDEZVOUS"
+_ENTRY = Path(__file__).resolve().parents[1] / "train.py"
+
+
+def launch(arguments: Sequence[str], ranks: int, folder: RunFolder) -> int:
+    """Run `train.py` with these arguments, and return its exit code."""
+    with tempfile.TemporaryDirectory(prefix="megarl-") as scratch:
+        # torchrun's TCP store listens on every interface, so the agent and the ranks meet through files.
+        flags = [
+            *("--nproc-per-node", str(ranks), "--local-addr", "127.0.0.1", "--log-dir", scratch),
+            *(
+                "--rdzv-backend",
+                "c10d",
+                "--rdzv-conf",
+                "store_type=file",
+                "--rdzv-endpoint",
+                f"{scratch}/agent",
+            ),
+        ]
+        settings = {RENDEZVOUS_VARIABLE: f"{scratch}/ranks", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+        command = [sys.executable, "-P", "-m", __name__, str(os.getpid()), *flags, str(_ENTRY), *arguments]
+        # In a session of its own, so that Ctrl-C reaches us and not torchrun, which would end the ranks.
+        torchrun = subprocess.Popen(command, env=os.environ | settings, start_new_session=True)
+        _stop_on_signals(torchrun, folder)
+        code = torchrun.wait()
+    return code if code >= 0 else 128 - code
+
+
+def _stop_on_signals(torchrun: subprocess.Popen[bytes], folder: RunFolder) -> None:
+    asked = False
+
+    def handle(number: int, _: object) -> None:
+        nonlocal asked
+        if asked and number == signal.SIGINT:
+            folder.take_stop_request()
+            torchrun.kill()
+        elif not asked:
+            asked = True
+            folder.request_stop()
+            print("\nStopping after a checkpoint. Ctrl-C again stops at once.", file=sys.stderr)
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, handle)
+
+
+def _torchrun(parent: int, arguments: list[str]) -> int:
+    """torchrun itself, less its traceback: a rank that fails has already said why."""
+    die_with_parent(parent)
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    import logging
+
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    logging.disable(logging.CRITICAL)
+    try:
+        run.run(run.parse_args(arguments))
+    except ChildFailedError as error:
+        for rank, failure in error.failures.items():
+            if (
+                failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM
+            ):  # torchrun ends the rest with that
+                print(f"error: learner rank {rank} was killed by {failure.signal_name()}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(_torchrun(int(sys.argv[1]), sys.argv[2:]))

@@ -1,0 +1,80 @@
+"""A node that runs only servers: `megarl node`."""
+
+import contextlib
+import json
+import os
+import socket
+import time
+
+from megarl.cluster.raylet import NodeSpec, start_raylet
+from megarl.config.schema import Config
+from megarl.errors import MegarlError
+from megarl.processes.network import address_towards
+from megarl.runfolder import RunFolder
+
+_POLL_SECONDS = 0.5
+
+
+class ClusterFile:
+    """Ray's address and key, for the run's owner alone. It goes when the run ends as it should."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.path = folder.path / "cluster.json"
+
+    def write(self, address: str, key: str) -> None:
+        new = self.path.with_suffix(".new")
+        new.touch(0o600)
+        new.write_text(json.dumps([address, key]))
+        new.rename(self.path)
+
+    def read(self) -> list[str] | None:
+        with contextlib.suppress(FileNotFoundError):
+            return list(json.loads(self.path.read_text()))
+        return None
+
+    def remove(self) -> None:
+        self.path.unlink(missing_ok=True)
+
+
+def visible_gpus(device: str) -> list[str]:
+    """This node's GPUs, as `CUDA_VISIBLE_DEVICES` names them."""
+    if device == "cpu":
+        return []
+    import torch
+
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = torch.cuda.device_count()
+    return named.split(",")[:count] if named else [str(number) for number in range(count)]
+
+
+def serve_node(config: Config) -> None:
+    """Offer this node to the run until the run ends, joining again whenever the run restarts."""
+    if not config.cluster.server_nodes or config.cluster.ray_address:
+        raise MegarlError("`megarl node` needs cluster.server_nodes of 1 or more, and no cluster.ray_address")
+    folder = RunFolder(config.run.dir)
+    file, tried, joined = ClusterFile(folder), None, False
+    deadline = time.monotonic() + config.cluster.timeout
+    while (cluster := file.read()) is not None or not joined:
+        if cluster is not None and cluster != tried:
+            tried = cluster
+            joined |= _serve(config, folder, file, cluster)
+            deadline = time.monotonic() + config.cluster.timeout
+        elif time.monotonic() > deadline:
+            raise MegarlError(f"no run announced itself in {file.path} within cluster.timeout")
+        time.sleep(_POLL_SECONDS)
+
+
+def _serve(config: Config, folder: RunFolder, file: ClusterFile, cluster: list[str]) -> bool:
+    """False if the file was left by a run that is gone."""
+    address, key = cluster
+    head, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((head, int(port)), timeout=10).close()
+    except OSError:
+        return False
+    spec = NodeSpec(address_towards(head), address, visible_gpus(config.run.device), for_servers=True)
+    child, _ = start_raylet(spec, key, folder.logs / f"ray-{socket.gethostname()}-servers.log")
+    while file.read() == cluster and child.running(wait=_POLL_SECONDS):
+        pass
+    child.stop()
+    return True

@@ -1,0 +1,87 @@
+"""One node of a run's private Ray cluster, as a child process."""
+
+import dataclasses
+import json
+import os
+import tempfile
+import time
+from pathlib import Path
+
+from megarl.errors import MegarlError
+from megarl.processes.child import Child
+from megarl.processes.network import LOOPBACK
+
+SERVER_NODE = "megarl_server_node"  # a Ray resource that only the nodes meant for servers have
+_VARIABLE = "MEGARL_RAYLET"
+_START_SECONDS = 180
+
+
+@dataclasses.dataclass(frozen=True)
+class NodeSpec:
+    host: str
+    head: str | None  # the head's address, or None to be the head
+    gpus: list[str]
+    for_servers: bool
+
+
+def ray_settings(host: str, key: str) -> dict[str, str]:
+    """The environment of every process in a private cluster. Ray reads some of it when it is imported."""
+    return {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": key,
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # Despite its name this works on Linux. Otherwise Ray replaces 127.0.0.1 with the address of
+        # the route to a public DNS server.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if host == LOOPBACK else "1",
+    }
+
+
+def start_raylet(spec: NodeSpec, key: str, log: Path) -> tuple[Child, str]:
+    """The running node, and the address of its cluster's head."""
+    settings = {
+        _VARIABLE: json.dumps(dataclasses.asdict(spec)),
+        "CUDA_VISIBLE_DEVICES": ",".join(spec.gpus),
+        **ray_settings(spec.host, key),
+    }
+    child = Child(__name__, settings, log)
+    address, deadline = child.scratch / "address", time.monotonic() + _START_SECONDS
+    while not address.exists():
+        if not child.running(wait=0.05) or time.monotonic() > deadline:
+            child.stop()
+            raise MegarlError(f"Ray did not start. {child.last_words()}")
+    return child, address.read_text()
+
+
+def _main(spec: NodeSpec) -> None:
+    # `ray start` refuses to join a cluster on loopback, so this uses the class behind that command.
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    class LocalNode(Node):
+        def start_api_server(self, **_: object) -> None:
+            """Not started: even with usage statistics off, it probes cloud metadata addresses."""
+
+    scratch = Path(tempfile.gettempdir())
+    quiet = {"enable_worker_prestart": False, "enable_metrics_collection": False}
+    parameters = RayParams(
+        node_ip_address=spec.host,
+        gcs_address=spec.head,
+        num_cpus=len(os.sched_getaffinity(0)),
+        num_gpus=len(spec.gpus),
+        resources={SERVER_NODE: 1} if spec.for_servers else {},
+        temp_dir=str(scratch),
+        include_dashboard=False,
+        include_log_monitor=False,
+        no_monitor=True,
+        log_to_stderr=True,
+        _system_config=None if spec.head else quiet,
+    )
+    node = LocalNode(parameters, head=spec.head is None, shutdown_at_exit=False, spawn_reaper=False)
+    (scratch / "address.new").write_text(node.gcs_address)
+    (scratch / "address.new").rename(scratch / "address")
+    while not node.dead_processes():
+        time.sleep(1)
+
+
+if __name__ == "__main__":
+    _main(NodeSpec(**json.loads(os.environ.pop(_VARIABLE))))

@@ -1,0 +1,75 @@
+"""Reading a YAML file and `key=value` overrides into plain values."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from megarl.errors import ConfigError
+from megarl.textfiles import encoding_of
+
+MAX_BYTES = 1 << 20
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# Inside the package in a wheel, and beside it in a checkout.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def find_config(name: str) -> Path:
+    """The file `name`, or else the shipped config of that name."""
+    shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
+    if Path(name).is_file():
+        return Path(name)
+    if name in shipped:
+        return shipped[name]
+    raise ConfigError([f"there is no file {name}, and the shipped configs are: {', '.join(shipped)}"])
+
+
+def read_values(path: Path, overrides: Sequence[str]) -> tuple[dict[Any, Any], list[str]]:
+    """The file with its overrides and `${...}` applied, and the problems with the overrides."""
+    values, problems = _parse(path), []
+    for override in overrides:
+        key, equals, _ = override.partition("=")
+        if not equals or not key or key.startswith("-"):
+            problems.append(f"{override!r} is not of the form key=value")
+            continue
+        try:
+            values.merge_with_dotlist([override])
+        except (OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+            problems.append(f"cannot apply {override!r}: {_first_line(error)}")
+    try:
+        plain = OmegaConf.to_container(values, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise ConfigError([*problems, f"{error.full_key}: {_first_line(error)}"]) from None
+    assert isinstance(plain, dict)
+    return plain, problems
+
+
+def _parse(path: Path) -> DictConfig:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise ConfigError([f"{path} is larger than a config may be ({MAX_BYTES >> 20} MiB)"])
+        text = path.read_text(encoding_of(path))
+        # OmegaConf would take a line of plain text for a key, and fail obscurely on a number.
+        if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode | None):
+            raise ConfigError([f"{path} must hold sections such as `run:`, not a list or a single value"])
+        values = OmegaConf.create(text)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = " (YAML is indented with spaces, not tabs)" if "\\t" in str(error.problem) else ""
+        raise ConfigError([f"{path}{line}: {error.problem}{hint}"]) from None
+    except UnicodeError:
+        raise ConfigError([f"{path} is not UTF-8 or UTF-16 text"]) from None
+    except RecursionError:
+        raise ConfigError([f"{path} is nested too deeply"]) from None
+    except (OSError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise ConfigError([f"{path}: {_first_line(error)}"]) from None
+    assert isinstance(values, DictConfig)
+    return values
+
+
+def _first_line(error: Exception) -> str:
+    return str(getattr(error, "problem", None) or error).partition("\n")[0]

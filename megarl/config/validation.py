@@ -1,0 +1,102 @@
+"""Turning plain values into a `Config`, with a readable line for each thing that is wrong."""
+
+import copy
+import difflib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
+
+from megarl.config.learner import DEVICE_DEFAULTS
+from megarl.config.schema import Config
+from megarl.config.section import Section
+
+
+@dataclass
+class Validated:
+    """`config` has defaults in place of the `doubtful` keys, and is None if a required key is one."""
+
+    config: Config | None = None
+    problems: list[str] = field(default_factory=list)
+    doubtful: set[str] = field(default_factory=set)
+
+
+def keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every dotted key, sections included."""
+    for name, info in section.model_fields.items():
+        yield prefix + name, info
+        if inner := _section_type(info):
+            yield from keys(inner, f"{prefix}{name}.")
+
+
+def validate(values: dict[Any, Any]) -> Validated:
+    values, result = _with_defaults(values), Validated()
+    try:
+        return Validated(Config.model_validate(values))
+    except ValidationError as failure:
+        errors = failure.errors()
+    known = dict(keys())
+    for error in errors:
+        key = ".".join(map(str, error["loc"]))
+        if error["type"] in ("extra_forbidden", "invalid_key"):
+            nearest = _nearest(key, list(known))
+            result.problems.append(f"{key} is not a key; did you mean {nearest}?")
+            result.doubtful.add(nearest)
+        else:
+            result.problems.append(_describe(key, error))
+            result.doubtful.add(key)
+        _remove(values, error["loc"])
+    try:
+        result.config = Config.model_validate(values)
+    except ValidationError:
+        return result
+    return result
+
+
+def _section_type(info: FieldInfo) -> type[Section] | None:
+    kinds = (info.annotation, *get_args(info.annotation))
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
+
+
+def _with_defaults(values: dict[Any, Any]) -> dict[Any, Any]:
+    values = copy.deepcopy(values)
+    for name, info in Config.model_fields.items():
+        # So that a section left empty has its defaults, and a missing one names its required keys.
+        if values.get(name) is None and (name in values or info.is_required()):
+            values[name] = {}
+    device = values["run"].get("device") if isinstance(values["run"], dict) else None
+    for name, defaults in DEVICE_DEFAULTS.get(str(device), {}).items():
+        if isinstance(values.setdefault(name, {}), dict):
+            values[name] = defaults | values[name]
+    return values
+
+
+def _describe(key: str, error: ErrorDetails) -> str:
+    if error["type"] == "missing":
+        return f"{key} is required"
+    if error["type"] == "model_type":
+        return f"{key} should be a section of keys, not {error['input']!r:.80}"
+    message = error["msg"].removeprefix("Value error, ")
+    return f"{key}: {message[0].lower()}{message[1:]} (got {error['input']!r:.80})"
+
+
+def _nearest(key: str, known: list[str]) -> str:
+    """The last part counts most, so that a key in the wrong section is found in the right one."""
+
+    def likeness(candidate: str) -> float:
+        whole = difflib.SequenceMatcher(None, key.lower(), candidate).ratio()
+        last = difflib.SequenceMatcher(None, key.lower().split(".")[-1], candidate.split(".")[-1]).ratio()
+        return whole + 2 * last
+
+    return max(known, key=likeness)
+
+
+def _remove(values: dict[Any, Any], location: tuple[int | str, ...]) -> None:
+    first, *rest = location
+    if rest and isinstance(values.get(first), dict):
+        _remove(values[first], tuple(rest))
+    else:
+        values.pop(first, None)

@@ -1,0 +1,1 @@
+"""Measuring the policy on held-out prompts."""

@@ -1,0 +1,84 @@
+"""The training loop. Every learner rank runs it, and synchronous training is a staleness of 0."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from megarl.checkpoint.keeper import Checkpoints
+from megarl.cluster.ranks import Ranks
+from megarl.config.schema import Config
+from megarl.learner import Learner
+from megarl.models import Architecture
+from megarl.monitor.monitor import Monitor
+from megarl.records import Batch, Metrics
+from megarl.rollout.feed import Rollouts
+from megarl.rollout.report import StepReport
+from megarl.runfolder import RunFolder
+from megarl.weights.export import export_model
+from megarl.weights.sync.gap import check_gap
+
+
+@dataclass(frozen=True)
+class Loop:
+    config: Config
+    architecture: Architecture
+    model: Path
+    folder: RunFolder
+    ranks: Ranks
+    learner: Learner
+    rollouts: Rollouts
+    checkpoints: Checkpoints
+    monitor: Monitor
+
+    def run(self) -> None:
+        with self.monitor.phase("load"):
+            step = self.checkpoints.restore()
+        with self.monitor.phase("sync"):
+            self.rollouts.publish(step)
+        if step == 0 and self.config.data.eval:
+            self.monitor.record(0, self._evaluate(0), [])
+        self.monitor.begin(step)
+
+        while step < self.config.run.steps and (delivery := self._next(step + 1)):
+            step += 1
+            self._step(step, *delivery)
+
+        with self.monitor.phase("checkpoint"):
+            self.checkpoints.save(step)
+            self.checkpoints.settle(block=True)
+        if step < self.config.run.steps:
+            self.monitor.say(f"Stopped after step {step}. The same command goes on from there.", "bold")
+            return
+        with self.monitor.phase("export"):
+            export_model(
+                self.model, self.folder.hf, self.architecture, self.learner.shards(), self.ranks.group
+            )
+        self.monitor.finished(step)
+
+    def _next(self, step: int) -> tuple[Batch, StepReport] | None:
+        """None if the run has been asked to stop."""
+        dump = self.folder.samples(step) if self.config.monitor.dump_samples else None
+        with self.monitor.phase("wait"):
+            return self.rollouts.next(self.folder.take_stop_request, dump)
+
+    def _step(self, step: int, batch: Batch, report: StepReport) -> None:
+        with self.monitor.phase("train"):  # the servers go on generating meanwhile
+            metrics = report.metrics | self.learner.step(batch, step)
+        check_gap(self.config.sync, metrics)
+        with self.monitor.phase("sync"):
+            metrics |= self.rollouts.publish(step)
+        metrics = self.monitor.trained(step, metrics, report.examples)
+
+        due = self.checkpoints.due(step, report.epochs_done)
+        if self.config.data.eval and ("eval" in due or step == self.config.run.steps):
+            metrics |= self._evaluate(step)
+        self.monitor.record(step, metrics, report.dropped)
+        with self.monitor.phase("checkpoint"):
+            self.checkpoints.settle(block=False)
+            if "checkpoint" in due:
+                self.checkpoints.save(step)
+
+    def _evaluate(self, step: int) -> Metrics:
+        """The loop waits for it, so that every response comes from one version."""
+        with self.monitor.phase("eval"):
+            evaluation = self.rollouts.evaluate()
+        return self.monitor.evaluated(step, evaluation.metrics, evaluation.examples)

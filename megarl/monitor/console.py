@@ -1,0 +1,89 @@
+"""What a person watching a run sees."""
+
+from datetime import timedelta
+from typing import TextIO
+
+import rich.console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
+from rich.text import Text
+
+from megarl.monitor.samples import Example
+from megarl.records import Metrics
+
+_FIGURES = (
+    ("reward", "rollout/reward", ".3f"),
+    ("gap", "train/logprob_gap_max", ".1e"),
+    ("stale", "rollout/staleness_max", ".0f"),
+    ("grad", "train/grad_norm", "<7.3g"),
+)
+_PHASES = ("wait", "train", "sync")
+
+
+def printable(text: str, *, keep: str = "") -> str:
+    """With control characters spelt out, so that a model or a data file cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in text)
+
+
+class Console:
+    """A line for each step, above a progress bar if `stream` is a terminal."""
+
+    def __init__(self, stream: TextIO, steps: int) -> None:
+        self._console = rich.console.Console(
+            file=stream, soft_wrap=True, highlight=False, markup=False, emoji=False
+        )
+        self._steps = steps
+        self._progress = Progress(
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TextColumn("elapsed,"),
+            TimeRemainingColumn(),
+            TextColumn("left  {task.description}", markup=False),
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            refresh_per_second=2,
+            speed_estimate_period=3600,
+        )
+        self._task = self._progress.add_task("", total=steps)
+        if self._console.is_interactive:
+            self._progress.start()
+            self._console.show_cursor(True)  # or a killed run would leave the terminal without one
+
+    def close(self) -> None:
+        if self._console.is_interactive:
+            self._progress.stop()
+
+    def say(self, message: str, style: str = "") -> None:
+        self._console.print(Text(printable(message, keep="\n"), style))
+
+    def doing(self, activity: str) -> None:
+        self._progress.update(self._task, description=activity)
+
+    def begin(self, step: int) -> None:
+        self._progress.reset(self._task, completed=step)
+
+    def step(self, step: int, metrics: Metrics) -> None:
+        self._progress.update(self._task, completed=step)
+        line = Text(f"step {step:>{len(str(self._steps))}}/{self._steps}", "")
+        for label, key, form in _FIGURES:
+            if key in metrics:
+                line.append(f"  {label} ", "dim").append(format(metrics[key], form))
+        line.append("".join(f"  {name} {metrics[f'perf/{name}_seconds']:.1f}s" for name in _PHASES), "dim")
+        left = self._progress.tasks[0].time_remaining
+        if left and not self._console.is_interactive:
+            line.append(f"  {timedelta(seconds=round(left))} left")
+        self._console.print(line)
+
+    def examples(self, examples: list[Example]) -> None:
+        for example in examples:
+            parts = (f"    {example.reward:.2f}  ", (printable(example.prompt), "dim"), "  ->  ")
+            self._console.print(Text.assemble(*parts, (printable(example.response), "cyan")))

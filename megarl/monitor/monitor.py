@@ -1,0 +1,105 @@
+"""The loop's one outlet: it times phases, notices stalls, and feeds the console and the run's files."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from megarl.config.schema import MonitorConfig
+from megarl.monitor.console import Console
+from megarl.monitor.samples import Example
+from megarl.records import Metrics
+from megarl.runfolder import RunFolder
+
+_ACTIVITIES = {
+    "load": "loading the model",
+    "servers": "waiting for the servers to start",
+    "wait": "waiting for rollouts",
+    "train": "training",
+    "sync": "sending weights",
+    "eval": "evaluating",
+    "checkpoint": "writing a checkpoint",
+    "export": "writing the final model",
+}
+_STEP_PHASES = ("wait", "train", "sync")
+_EXAMPLES_EVERY = 10
+_SILENT_STEPS = 10
+
+
+class Monitor:
+    """Without a console, as on every rank but 0, it only keeps time."""
+
+    def __init__(self, config: MonitorConfig, folder: RunFolder, console: Console | None) -> None:
+        self.detail = ""  # the state of the rollout side, for a stall's message
+        self._config, self._folder, self._console = config, folder, console
+        self._seconds: dict[str, float] = {}
+        self._silent_steps = 0
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        start, over = time.perf_counter(), threading.Event()
+        if self._console:
+            self._console.doing(_ACTIVITIES[name])
+            threading.Thread(target=self._watch, args=(name, start, over), daemon=True).start()
+        try:
+            yield
+        finally:
+            over.set()
+            self._seconds[name] = time.perf_counter() - start
+
+    def say(self, message: str, style: str = "") -> None:
+        if self._console:
+            self._console.say(message, style)
+
+    def warn(self, message: str) -> None:
+        self.say(f"warning: {message}", "yellow")
+
+    def begin(self, step: int) -> None:
+        if self._console:
+            self._console.begin(step)
+
+    def trained(self, step: int, metrics: Metrics, examples: list[Example]) -> Metrics:
+        """Show a step. Returns its metrics with the times of its phases."""
+        seconds = {name: self._seconds[name] for name in _STEP_PHASES}
+        seconds["step"] = sum(seconds.values())
+        metrics = metrics | {f"perf/{name}_seconds": value for name, value in seconds.items()}
+        if self._console:
+            self._console.step(step, metrics)
+            if step == 1 or step % _EXAMPLES_EVERY == 0:
+                self._console.examples(examples)
+        if metrics.get("train/skipped"):
+            self.warn(f"step {step} had a gradient that is not finite, and skipped that update")
+        self._silent_steps = 0 if metrics["rollout/signal"] else self._silent_steps + 1
+        if self._silent_steps and self._silent_steps % _SILENT_STEPS == 0:
+            self.warn(
+                f"for {self._silent_steps} steps the responses to each prompt have all had the same reward "
+                f"(now {metrics['rollout/reward']:.3g} on average), so there is nothing to learn from"
+            )
+        return metrics
+
+    def evaluated(self, step: int, metrics: Metrics, examples: list[Example]) -> Metrics:
+        summary = f"held-out reward at step {step}: {metrics['eval/reward']:.3f}"
+        skipped = (
+            f", without {metrics['eval/too_long']:.0f} that are too long" if metrics["eval/too_long"] else ""
+        )
+        self.say(f"{summary} ({metrics['eval/prompts']:.0f} prompts{skipped})", "bold")
+        if self._console:
+            self._console.examples(examples)
+        return metrics | {"perf/eval_seconds": self._seconds["eval"]}
+
+    def record(self, step: int, metrics: Metrics, dropped: list[Any]) -> None:
+        if self._console:
+            self._folder.dropped.append(step, dropped)
+            self._folder.metrics.append(step, [metrics])
+
+    def finished(self, step: int) -> None:
+        if self._console:
+            rewards = [line["eval/reward"] for line in self._folder.metrics.read() if "eval/reward" in line]
+            change = f" Held-out reward went from {rewards[0]:.3f} to {rewards[-1]:.3f}." if rewards else ""
+            self.say(f"Trained {step} steps.{change}\nThe model is in {self._folder.hf}", "bold green")
+
+    def _watch(self, name: str, start: float, over: threading.Event) -> None:
+        while not over.wait(self._config.stall_seconds):
+            detail = f" ({self.detail})" if self.detail and name in ("servers", "wait", "eval") else ""
+            self.warn(f"still {_ACTIVITIES[name]} after {time.perf_counter() - start:.0f} s{detail}")

@@ -1,0 +1,75 @@
+"""All that can be found wrong with a run before any process is started or any weight is read."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from omegaconf import OmegaConf
+
+from megarl.algorithms.checks import algorithm_problems
+from megarl.config.files import find_config, read_values
+from megarl.config.schema import Config
+from megarl.config.validation import validate
+from megarl.errors import ConfigError, MegarlError
+from megarl.examples import example_folder
+from megarl.models import Architecture, read_architecture
+from megarl.models.layout import fewest_ranks, layout_problems
+from megarl.prompts.files import PromptFile
+from megarl.rollout.checks import rollout_problems, user_code_problems
+from megarl.weights.source import resolve_model
+
+OmegaConf.register_new_resolver("example", lambda name: str(example_folder(name)), replace=True)
+
+
+@dataclass(frozen=True)
+class Job:
+    """A config in which nothing was found wrong."""
+
+    config: Config
+    architecture: Architecture
+    ranks: int
+
+
+def check_job(name: str, overrides: Sequence[str], ranks: int | None = None, *, inputs: bool = True) -> Job:
+    """Raises one `ConfigError` with every problem. `inputs` also reads the prompts and the user's code."""
+    values, problems = read_values(find_config(name), overrides)
+    validated = validate(values)
+    problems += validated.problems
+    config = validated.config
+    if config is None:
+        raise ConfigError(problems)
+
+    found: list[str] = []
+    architecture = None
+    with _noting(found, "model.path"):
+        architecture = read_architecture(resolve_model(config.model.path, weights=False))
+    ranks = ranks or config.cluster.learner_ranks or fewest_ranks(config.parallel)
+    found += layout_problems(config, architecture, ranks)
+    found += algorithm_problems(config.algorithm) + rollout_problems(config, architecture)
+    if inputs:
+        found += _input_problems(config)
+    # What is said of a key that was misspelt or mistyped is about its default, and would mislead.
+    problems += [problem for problem in found if not any(key in problem for key in validated.doubtful)]
+    if problems:
+        raise ConfigError(problems)
+    assert architecture is not None
+    return Job(config, architecture, ranks)
+
+
+def _input_problems(config: Config) -> list[str]:
+    problems: list[str] = []
+    files = []
+    for key, path in (("data.train", config.data.train), ("data.eval", config.data.eval)):
+        if path is not None:
+            with _noting(problems, key):
+                files.append(PromptFile(Path(path), config.data))
+    return problems + user_code_problems(config, files)
+
+
+@contextlib.contextmanager
+def _noting(problems: list[str], key: str) -> Iterator[None]:
+    try:
+        yield
+    except MegarlError as error:
+        problems.append(f"{key}: {error}")

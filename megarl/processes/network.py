@@ -1,0 +1,30 @@
+"""The address on which a process listens."""
+
+import os
+import socket
+
+import psutil
+
+from megarl.errors import MegarlError
+
+LOOPBACK = "127.0.0.1"
+
+
+def address_towards(peer: str) -> str:
+    """This machine's address on the route to `peer`."""
+    try:
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            probe.connect((peer, 1))  # chooses a route, and sends nothing
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise MegarlError(f"there is no route to {peer}: {error}") from None
+
+
+def gloo_settings(host: str) -> dict[str, str]:
+    """The environment that makes gloo listen on `host`, and not on the address of the machine's name."""
+    if host == LOOPBACK:
+        return {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(address.address == host for address in addresses):
+            return {"GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", name)}
+    raise MegarlError(f"no network interface has the address {host}")

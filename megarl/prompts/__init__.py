@@ -1,0 +1,1 @@
+"""Prompts: reading them, their order, and the record of what became of each."""

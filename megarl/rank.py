@@ -1,0 +1,81 @@
+"""The life of one learner process: its checks, where its output goes, and how it ends."""
+
+import os
+import signal
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import NoReturn, TextIO
+
+from megarl.errors import MegarlError
+from megarl.monitor.console import Console, printable
+from megarl.monitor.monitor import Monitor
+from megarl.preflight import Job, check_job
+from megarl.processes.linux import die_with_parent
+from megarl.processes.output import redirect_output
+from megarl.runfolder import RunFolder
+
+_USAGE = "usage: torchrun --nproc-per-node N megarl/train.py cfg.yaml [key=value ...], or `megarl train`"
+_ECHO_SECONDS = 60  # how long a rank leaves it to another to report an error that both have met
+
+
+def main(arguments: list[str], parent: int) -> NoReturn:
+    if not arguments or arguments[0].startswith("-") or "LOCAL_WORLD_SIZE" not in os.environ:
+        sys.exit(_USAGE)
+    # Ray and the servers end with this process, so any signal may simply end it.
+    die_with_parent(parent)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    rank = int(os.environ["RANK"])
+    out, err = (
+        os.fdopen(os.dup(descriptor), "w", buffering=1, errors="backslashreplace") for descriptor in (1, 2)
+    )
+    try:
+        job = check_job(arguments[0], arguments[1:], int(os.environ["WORLD_SIZE"]), inputs=rank == 0)
+        folder = RunFolder(job.config.run.dir)
+        log = folder.logs / f"rank-{rank}.log"
+        redirect_output(log)
+    except MegarlError as error:
+        _fail(str(error), err, first=rank == 0)
+    except OSError as error:
+        _fail(f"cannot use {error.filename}: {error.strerror}", err, first=rank == 0)
+    _run(job, folder, Console(out, job.config.run.steps) if rank == 0 else None, log, err)
+
+
+def _run(job: Job, folder: RunFolder, console: Console | None, log: Path, err: TextIO) -> NoReturn:
+    ranks, failure = None, None
+    try:
+        from megarl.assembly import run_job
+        from megarl.cluster.ranks import Ranks
+
+        ranks = Ranks(job.config)
+        run_job(job, ranks, folder, Monitor(job.config.monitor, folder, console))
+    except BaseException as error:
+        traceback.print_exc()
+        failure = _describe(error, log)
+    if console:
+        console.close()
+    if failure:
+        _fail(failure, err, first=ranks.first_to_fail() if ranks else os.environ["LOCAL_RANK"] == "0")
+    _exit(0)
+
+
+def _describe(error: BaseException, log: Path) -> str:
+    if isinstance(error, MegarlError):
+        return str(error)
+    last_line = str(error).strip().rpartition("\n")[2]
+    cause = f"{type(error).__name__}: {last_line:.500}"
+    return f"rank {os.environ['RANK']} failed with {cause}\nThe traceback is in {log}"
+
+
+def _fail(message: str, err: TextIO, *, first: bool) -> NoReturn:
+    if not first:
+        time.sleep(_ECHO_SECONDS)  # torchrun ends this rank once the first one has exited
+    print(f"error: {printable(message, keep='\n')}", file=err)
+    _exit(1)
+
+
+def _exit(code: int) -> NoReturn:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)  # the destructors of process groups can wait on peers that are gone

@@ -1,0 +1,108 @@
+"""The thin Ray wrappers around the controller, the workers and the servers' supervisors."""
+
+import contextlib
+import os
+from collections.abc import Callable, Coroutine, Iterator
+from pathlib import Path
+from typing import Any, cast
+
+import ray
+
+from megarl.config.schema import Config
+from megarl.errors import MegarlError
+from megarl.models import Architecture
+from megarl.processes.output import redirect_output
+from megarl.rollout.controller import Controller
+from megarl.rollout.fleet import Supervisor
+from megarl.rollout.server import Server, ServerSpec
+from megarl.rollout.worker import Worker
+
+CONTROLLER = "controller"
+_UNLIMITED = 1_000_000  # calls at once: a call that waits must never keep a hold from getting through
+
+
+def start_actors(
+    config: Config, architecture: Architecture, spec: ServerSpec, placement: dict[str, Any]
+) -> Any:
+    """The controller's handle, which keeps them all alive. Other ranks find it by its name."""
+
+    def actor(kind: type, name: str, arguments: tuple[Any, ...], **options: Any) -> Any:
+        remote = ray.remote(kind).options(name=name, num_cpus=0, **{"max_concurrency": _UNLIMITED} | options)
+        return remote.remote(spec.logs / f"{name}.log", Path.cwd(), *arguments)
+
+    # A supervisor comes back if its node does. One of its threads watches while the other stops or starts.
+    lasting = placement | {"max_restarts": -1, "max_task_retries": 0, "max_concurrency": 2}
+    names = [f"server-{number}" for number in range(config.rollout.servers.count)]
+    supervisors = {name: actor(_ServerActor, name, (name, spec), **lasting) for name in names}
+    names = [f"worker-{number}" for number in range(config.rollout.workers)]
+    workers = {name: actor(_WorkerActor, name, (config, architecture, spec.model)) for name in names}
+    controller = actor(_ControllerActor, CONTROLLER, (config, workers, supervisors))
+    with plain_errors(CONTROLLER):
+        ray.get(controller.start.remote())
+    return controller
+
+
+@contextlib.contextmanager
+def plain_errors(name: str) -> Iterator[None]:
+    """Undoes Ray's wrapping of what the actor `name` raised."""
+    try:
+        yield
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, MegarlError):
+            raise error.cause from error
+        raise
+    except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError) as error:
+        raise MegarlError(f"the process of {name} is gone; see logs/{name}.log. Ray says: {error}") from error
+
+
+class _Remote:
+    """An actor, as an object with async methods."""
+
+    def __init__(self, name: str, handle: Any) -> None:
+        self._name, self._handle = name, handle
+
+    def __getattr__(self, method: str) -> Callable[..., Coroutine[Any, Any, Any]]:
+        async def call(*arguments: Any) -> Any:
+            with plain_errors(self._name):
+                return await getattr(self._handle, method).remote(*arguments)
+
+        return call
+
+
+class _RayStore:
+    def put(self, value: Any) -> Any:
+        return ray.put(value)
+
+    async def get(self, reference: Any) -> Any:
+        return await reference
+
+
+def _settle(log: Path, directory: Path) -> None:
+    redirect_output(log)
+    os.chdir(directory)  # the config's paths are relative to it
+
+
+class _ServerActor(Server):
+    def __init__(self, log: Path, directory: Path, name: str, spec: ServerSpec) -> None:
+        _settle(log, directory)
+        super().__init__(name, spec, ray.util.get_node_ip_address())
+
+
+class _WorkerActor(Worker):
+    def __init__(
+        self, log: Path, directory: Path, config: Config, architecture: Architecture, model: Path
+    ) -> None:
+        _settle(log, directory)
+        super().__init__(config, architecture, model, _RayStore())
+
+
+class _ControllerActor(Controller):
+    def __init__(
+        self, log: Path, directory: Path, config: Config, workers: dict[str, Any], supervisors: dict[str, Any]
+    ) -> None:
+        _settle(log, directory)
+        super().__init__(
+            config,
+            [cast(Worker, _Remote(name, handle)) for name, handle in workers.items()],
+            {name: cast(Supervisor, _Remote(name, handle)) for name, handle in supervisors.items()},
+        )

@@ -1,0 +1,100 @@
+"""Keeping the workers generating whatever the schedule admits."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Coroutine, Sequence
+from pathlib import Path
+from typing import Any
+
+from megarl.prompts.files import PromptFile
+from megarl.prompts.ledger import Draw
+from megarl.rollout.buffer import Entry
+from megarl.rollout.sampler import together
+from megarl.rollout.saved import samples_file
+from megarl.rollout.schedule import Drop, Schedule
+from megarl.rollout.worker import Worker
+from megarl.storage import read_tree, write_tree
+
+_STATE = "schedule.safetensors"
+
+
+class Collector:
+    def __init__(self, schedule: Schedule, prompts: PromptFile, workers: Sequence[Worker]) -> None:
+        self.error: BaseException | None = None  # the first that any background task raised
+        self._schedule, self._prompts, self._workers = schedule, prompts, workers
+        self._version: int | None = None
+        self._load = Counter[int]()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._changed = asyncio.Event()
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        def done(task: asyncio.Task[None]) -> None:
+            self._tasks.remove(task)
+            self.error = self.error or (None if task.cancelled() else task.exception())
+            self._changed.set()
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(done)
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def hold(self) -> None:
+        await together(worker.hold() for worker in self._workers)
+
+    async def resume(self, version: int) -> None:
+        """Go on, now that every server that serves has this version."""
+        await together(worker.resume(version) for worker in self._workers)
+        self._version = version
+        self._admit()
+
+    async def wait(self) -> list[Entry]:
+        """The groups for the next step, which stay in the buffer."""
+        while self.error is None:
+            if (entries := self._schedule.choose()) is not None:
+                return entries
+            self._changed.clear()
+            await self._changed.wait()
+        raise self.error
+
+    async def save(self, folder: Path) -> None:
+        """Write the schedule and the open prompts' samples into `folder`."""
+        assert self._version is not None
+        await self.hold()
+        references: dict[Draw, Any] = {}
+        for unfinished in await together(worker.unfinished() for worker in self._workers):
+            references |= unfinished
+        # Nothing is awaited here, so the ledger and the buffer agree.
+        references |= {entry.draw: entry.payload for entry in self._schedule.buffer}
+        draws = sorted(references.keys() & self._schedule.ledger.open)
+        state = {"schedule": self._schedule.state(), "saved": draws}
+        await self.resume(self._version)
+        shares = [draws[number :: len(self._workers)] for number in range(len(self._workers))]
+        await together(
+            worker.save({samples_file(folder, draw): references[draw] for draw in share})
+            for worker, share in zip(self._workers, shares, strict=True)
+        )
+        write_tree(folder / _STATE, state)
+
+    def restore(self, folder: Path, *, keep_samples: bool) -> None:
+        state = read_tree(folder / _STATE)
+        saved = {Draw(*draw) for draw in state["saved"]}
+        for draw in self._schedule.restore(state["schedule"], keep_samples=keep_samples):
+            self.spawn(self._collect(draw, samples_file(folder, draw) if draw in saved else None))
+
+    def _admit(self) -> None:
+        for draw in self._schedule.admit(self._version) if self._version is not None else []:
+            self.spawn(self._collect(draw, None))
+
+    async def _collect(self, draw: Draw, saved: Path | None) -> None:
+        number = min(range(len(self._workers)), key=self._load.__getitem__)
+        self._load[number] += 1
+        outcome = await self._workers[number].collect(draw, self._prompts[draw.row], saved)
+        self._load[number] -= 1
+        if isinstance(outcome, Drop):
+            self._schedule.drop(outcome)
+            self._admit()
+        else:
+            self._schedule.finish(outcome)

@@ -1,0 +1,115 @@
+"""The rollout side as the learner's ranks see it. Every method is called by all ranks together."""
+
+import enum
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import ray
+
+from megarl.cluster.ranks import Ranks
+from megarl.evaluation.scores import Evaluation
+from megarl.monitor.monitor import Monitor
+from megarl.records import Batch, BatchLayout, Endpoint, Metrics
+from megarl.rollout.actors import CONTROLLER, plain_errors
+from megarl.rollout.report import StepReport
+
+_POLL_SECONDS = 1.0
+
+
+class SyncResult(Protocol):
+    @property
+    def metrics(self) -> Metrics: ...
+
+    @property
+    def failed(self) -> Mapping[str, str]: ...
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Which part of each batch is this rank's."""
+
+    layout: BatchLayout
+    data_rank: int
+    stage: int
+
+
+class _News(enum.Enum):
+    WAITING = enum.auto()
+    NEEDS_WEIGHTS = enum.auto()
+    STOP = enum.auto()
+
+
+class Rollouts:
+    def __init__(
+        self,
+        ranks: Ranks,
+        seat: Seat,
+        send_weights: Callable[[int, list[Endpoint]], SyncResult],
+        monitor: Monitor,
+    ) -> None:
+        self._ranks, self._seat, self._send_weights, self._monitor = ranks, seat, send_weights, monitor
+        self._controller = ray.get_actor(CONTROLLER)
+        self._version = -1
+
+    def wait_for_servers(self) -> None:
+        self._call("started")
+
+    def publish(self, version: int) -> Metrics:
+        """Cut generation off, give the servers the learner's weights, and go on."""
+        self._version = version
+        servers = self._call("begin_sync")
+        result = self._send_weights(version, servers)
+        return result.metrics | self._call("end_sync", version, servers, dict(result.failed))
+
+    def next(self, stop: Callable[[], bool], dump: Path | None) -> tuple[Batch, StepReport] | None:
+        """This rank's part of the next step's batch, or None if `stop` says so first."""
+        if self._call("wait_for_batch", generates=True, stop=stop) is _News.STOP:
+            return None
+        report = self._call("make_batch", self._seat.layout, dump)
+        with plain_errors(CONTROLLER):
+            [reference] = ray.get(self._controller.batch.remote(self._seat.data_rank, self._seat.stage))
+            return ray.get(reference), report
+
+    def evaluate(self) -> Evaluation:
+        evaluation: Evaluation = self._call("evaluate", generates=True)
+        return evaluation
+
+    def save(self, folder: Path) -> None:
+        self._call("save", folder)
+
+    def restore(self, folder: Path, *, keep_samples: bool) -> None:
+        self._call("restore", folder, keep_samples)
+
+    def _call(
+        self, method: str, *arguments: Any, generates: bool = False, stop: Callable[[], bool] = lambda: False
+    ) -> Any:
+        """Rank 0 calls the controller, and keeps the other ranks informed while it waits.
+
+        A call that `generates` may depend on a restarted server, so it gives that server weights.
+        """
+        reply = getattr(self._controller, method).remote(*arguments) if self._ranks.leader else None
+        while True:
+            news = self._ranks.decide(lambda: self._poll(reply, stop))
+            if news is _News.NEEDS_WEIGHTS and generates:
+                self.publish(self._version)
+            elif news is not _News.NEEDS_WEIGHTS and news is not _News.WAITING:
+                return news
+
+    def _poll(self, reply: Any, stop: Callable[[], bool]) -> Any:
+        if stop():
+            return _News.STOP
+        with plain_errors(CONTROLLER):
+            done, _ = ray.wait([reply], timeout=_POLL_SECONDS)
+            status = self._controller.status.remote()
+            if not ray.wait([status], timeout=_POLL_SECONDS * 60)[0]:
+                self._monitor.detail = "the controller does not answer"
+                return _News.WAITING
+            status = ray.get(status)
+            self._monitor.detail = status.summary
+            for notice in status.notices:
+                self._monitor.warn(notice)
+            if done:
+                return ray.get(reply)
+        return _News.NEEDS_WEIGHTS if status.needs_weights else _News.WAITING

@@ -1,0 +1,68 @@
+"""Which server a request goes to, and when it may go."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from megarl.records import Endpoint
+
+
+@dataclass
+class Lane:
+    """Shared by a group's requests, so that they stay on the server that has their prefix cached."""
+
+    priority: tuple[int, ...] = ()  # after a hold, the lowest goes first
+    server: Endpoint | None = None
+    version: int = -1
+
+
+class ServerPool:
+    """Spreads lanes over the servers by load, and holds requests back while weights change."""
+
+    def __init__(self) -> None:
+        self.busy = Counter[Endpoint]()  # requests in flight; an idle server has no entry
+        self.idle = asyncio.Event()
+        self.idle.set()
+        self._servers: list[Endpoint] = []
+        self._version = -1
+        self._held = True
+        self._waiting: list[tuple[Lane, asyncio.Event]] = []
+
+    def hold(self) -> None:
+        self._held = True
+
+    def resume(self, version: int) -> None:
+        self._version, self._held = version, False
+        self._wake()
+
+    def set_servers(self, servers: list[Endpoint]) -> None:
+        self._servers = servers
+        self._wake()
+
+    @contextlib.asynccontextmanager
+    async def server(self, lane: Lane, avoid: Endpoint | None = None) -> AsyncIterator[Endpoint]:
+        """Waits until a request may be sent, and counts it as in flight meanwhile."""
+        while self._held or not self._servers:
+            self._waiting.append((lane, turn := asyncio.Event()))
+            await turn.wait()
+        # New weights empty every cache, so a lane is then free to move.
+        if lane.server not in self._servers or lane.server == avoid or lane.version != self._version:
+            lane.server = min(self._servers, key=lambda server: (server == avoid, self.busy[server]))
+            lane.version = self._version
+        server = lane.server
+        assert server is not None
+        self.busy[server] += 1
+        self.idle.clear()
+        try:
+            yield server
+        finally:
+            self.busy -= Counter([server])
+            if not self.busy:
+                self.idle.set()
+
+    def _wake(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for _, turn in sorted(waiting, key=lambda pair: pair[0].priority):
+            turn.set()

@@ -1,0 +1,35 @@
+"""What the controller tells the loop about a step's samples."""
+
+import statistics
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from megarl.monitor.samples import Example
+from megarl.records import Metrics
+from megarl.rollout.buffer import Entry
+
+
+@dataclass(frozen=True)
+class StepReport:
+    metrics: Metrics
+    examples: list[Example]
+    dropped: list[dict[str, Any]]  # a line each for dropped.jsonl
+    epochs_done: int
+
+
+def step_metrics(entries: list[Entry], version: int, dropped: int, counts: Counter[str]) -> Metrics:
+    """`counts` are the workers' totals since the last step."""
+    rewards = [reward for entry in entries for reward in entry.rewards]
+    ages = [version - entry.oldest_version for entry in entries]
+    return {
+        "rollout/reward": statistics.fmean(rewards),
+        "rollout/signal": statistics.fmean(len(set(entry.rewards)) > 1 for entry in entries),
+        "rollout/response_tokens": sum(sum(entry.loss_tokens) for entry in entries) / len(rewards),
+        "rollout/truncated": sum(entry.truncated for entry in entries) / len(rewards),
+        "rollout/staleness_max": max(ages),
+        "rollout/staleness_mean": statistics.fmean(ages),
+        "rollout/epoch": max(entry.draw.epoch for entry in entries),
+        "rollout/dropped": dropped,
+        **{f"rollout/{name}": counts[name] for name in ("generated_tokens", "reprefill_tokens", "retries")},
+    }

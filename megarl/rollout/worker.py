@@ -1,0 +1,161 @@
+"""The rollout worker: it handles every payload, so that the controller handles none."""
+
+import asyncio
+import copy
+import statistics
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from megarl.algorithms.advantages import with_advantages
+from megarl.config.schema import Config
+from megarl.importing import import_object
+from megarl.models import Architecture
+from megarl.monitor.samples import Example, example_of, write_dump
+from megarl.prompts.files import Prompt
+from megarl.prompts.ledger import Draw
+from megarl.prompts.order import sample_seed
+from megarl.records import BatchLayout, Endpoint, Group
+from megarl.rollout.batching import UpdatePlan
+from megarl.rollout.buffer import Entry
+from megarl.rollout.client import Client, Rejected
+from megarl.rollout.generation import Generation
+from megarl.rollout.packing import pack
+from megarl.rollout.pool import Lane
+from megarl.rollout.sampler import Sampler, TooLong, together
+from megarl.rollout.saved import read_samples, write_samples
+from megarl.rollout.schedule import TOO_LONG, Drop
+
+
+class Store(Protocol):
+    """Where payloads live. One is freed when the last reference to it is."""
+
+    def put(self, value: Any) -> Any: ...
+
+    async def get(self, reference: Any) -> Any: ...
+
+
+class Worker:
+    """Every method is async, so that the controller calls a local worker and a remote one alike."""
+
+    def __init__(self, config: Config, architecture: Architecture, model: Path, store: Store) -> None:
+        self._config, self._architecture, self._model, self._store = config, architecture, model, store
+        self._unfinished: dict[Draw, list[Generation]] = {}
+
+    async def start(self) -> None:
+        self._client = Client(self._config.rollout)
+        self._sampler = Sampler(self._config, self._architecture, self._model, self._client)
+        own = self._config.filter.function
+        self._own_filter: Callable[[Group], str | None] = import_object(own) if own else lambda _: None
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def hold(self) -> None:
+        await self._client.hold()
+
+    async def resume(self, version: int) -> None:
+        self._client.pool.resume(version)
+
+    async def set_servers(self, servers: list[Endpoint]) -> None:
+        self._client.pool.set_servers(servers)
+
+    async def counts(self) -> Counter[str]:
+        """Running totals of tokens and retries."""
+        return self._client.counts.copy()
+
+    async def collect(self, draw: Draw, prompt: Prompt, saved: Path | None) -> Entry | Drop:
+        """Generate and score a group, going on from a checkpoint's samples if there are any."""
+        try:
+            group = await self._group(draw, prompt, saved)
+        except TooLong as error:
+            return Drop(draw, TOO_LONG, str(error))
+        except Rejected as error:
+            return Drop(draw, "rejected", str(error))
+        rewards = [trajectory.reward for trajectory in group.trajectories]
+        equal = self._config.filter.equal_rewards and len(set(rewards)) == 1
+        if reason := "equal rewards" if equal else self._own_filter(group):
+            return Drop(
+                draw, "equal rewards" if equal else "filtered", str(reason), statistics.fmean(rewards)
+            )
+        group = with_advantages(group, self._config.algorithm, self._config.rollout.max_new_tokens)
+        return _entry(draw, group, self._store.put(group))
+
+    async def evaluate(self, prompts: list[Prompt]) -> list[Example | None]:
+        """The greedy response to each prompt, or None if the prompt is too long."""
+
+        async def one(prompt: Prompt) -> Example | None:
+            try:
+                generations = self._sampler.begin(prompt, [0])
+                return example_of(
+                    await self._sampler.finish(prompt, 0, generations, self._sampler.greedy, Lane())
+                )
+            except (TooLong, Rejected):
+                return None
+
+        return await together(map(one, prompts))
+
+    async def pack(
+        self, groups: dict[int, Any], plans: list[UpdatePlan], layout: BatchLayout, version: int
+    ) -> list[Any]:
+        """References to one data-parallel rank's batch, one for each pipeline stage."""
+        fetched = dict(zip(groups, await self._fetch(list(groups.values())), strict=True))
+        top_k = self._architecture.top_k if self._sampler.training.routes else None
+
+        def work() -> list[Any]:
+            return [
+                self._store.put(pack(fetched, plans, layers, top_k, version))
+                for layers in layout.stage_layers
+            ]
+
+        return await asyncio.to_thread(work)
+
+    async def examples(self, groups: list[Any]) -> list[Example]:
+        return [example_of(group) for group in await self._fetch(groups)]
+
+    async def dump(self, groups: list[Any], path: Path) -> None:
+        await asyncio.to_thread(write_dump, path, await self._fetch(groups))
+
+    async def unfinished(self) -> dict[Draw, Any]:
+        """References to copies of the generations in progress. Call it during a hold."""
+        return {
+            draw: self._store.put(copy.deepcopy(generations))
+            for draw, generations in self._unfinished.items()
+            if any(generation.tokens for generation in generations)
+        }
+
+    async def save(self, samples: dict[Path, Any]) -> None:
+        for path, reference in samples.items():
+            await asyncio.to_thread(write_samples, path, await self._store.get(reference))
+
+    async def _group(self, draw: Draw, prompt: Prompt, saved: Path | None) -> Group:
+        if saved:
+            samples = read_samples(saved)
+            if isinstance(samples, Group):
+                return samples
+        else:
+            numbers = range(self._config.rollout.group_size)
+            seeds = [sample_seed(self._config.run.seed, draw.epoch, draw.row, n) for n in numbers]
+            samples = self._sampler.begin(prompt, seeds)
+        self._unfinished[draw] = samples
+        try:
+            return await self._sampler.finish(prompt, draw.epoch, samples, self._sampler.training, Lane(draw))
+        finally:
+            del self._unfinished[draw]
+
+    async def _fetch(self, references: Sequence[Any]) -> list[Group]:
+        return await together(map(self._store.get, references))
+
+
+def _entry(draw: Draw, group: Group, payload: Any) -> Entry:
+    members = group.trajectories
+    return Entry(
+        draw=draw,
+        payload=payload,
+        oldest_version=min(int(t.versions[t.loss_mask].min()) for t in members),
+        lengths=[len(t.tokens) - 1 for t in members],
+        loss_tokens=[int(t.loss_mask[1:].sum()) for t in members],
+        rewards=[t.reward for t in members],
+        truncated=sum(t.truncated for t in members),
+    )

@@ -1,0 +1,41 @@
+"""Files that hold JSON values and arrays together, and no pickles."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from megarl.errors import MegarlError
+
+_ARRAY = "$array"
+
+
+def write_tree(path: Path, tree: object) -> None:
+    """A safetensors file. Its metadata `tree` is JSON, with `{"$array": name}` in each array's place."""
+    arrays: dict[str, np.ndarray] = {}
+
+    def set_aside(array: np.ndarray) -> dict[str, str]:
+        name = str(len(arrays))
+        arrays[name] = np.ascontiguousarray(array)
+        return {_ARRAY: name}
+
+    metadata = {"tree": json.dumps(tree, default=set_aside)}
+    with path.open("wb") as file:
+        file.write(safetensors.numpy.save(arrays, metadata))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read_tree(path: Path) -> Any:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+
+            def put_back(value: dict[str, Any]) -> Any:
+                return file.get_tensor(value[_ARRAY]) if value.keys() == {_ARRAY} else value
+
+            return json.loads(file.metadata()["tree"], object_hook=put_back)
+    except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
+        raise MegarlError(f"{path} is missing or damaged: {error}") from error
