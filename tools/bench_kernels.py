@@ -23,7 +23,7 @@ from megarl_kernels import linear_logprob, linear_token_loss, scale_, sum_of_squ
 
 SETTINGS = ("tokens", "hidden", "vocab", "dtype", "backend", "elements", "chunks")
 DEFAULTS = {
-    "cpu": (2048, 576, 49152, "float32", "torch", 50_000_000, [128, 256, 512, 1024]),
+    "cpu": (2048, 576, 49152, "float32", "torch", 50_000_000, [128, 256, 512]),
     "cuda": (8192, 4096, 131072, "bfloat16", "triton", 1_000_000_000, [512, 2048, 8192]),
 }
 PARTS = ("head", "scaling", "unscale")

@@ -1,7 +1,8 @@
 """The back end in Triton: one read of the logits for their statistics, one more for their gradient.
 
 Every offset that can pass 2**31 elements is computed in int64. Integer arguments are annotated as
-`tl.tensor`, because Triton reads `int` as int32 instead of choosing a type by the value.
+`tl.tensor`, because Triton reads `int` as int32 instead of choosing a type by the value. Loops are
+`while` loops, because Triton 3.6's interpreter fails on a run-time `range` under current NumPy.
 """
 
 from collections.abc import Sequence
@@ -35,7 +36,8 @@ def row_stats_kernel(
     peak = tl.load(logits)
     mass = tl.zeros((BLOCK,), tl.float32)
     moment = tl.zeros((BLOCK,), tl.float32)
-    for start in range(0, width, BLOCK):
+    start = 0
+    while start < width:
         offsets = start + tl.arange(0, BLOCK)
         inside = offsets < width
         block = tl.load(logits + offsets, inside, float("-inf"))
@@ -47,6 +49,7 @@ def row_stats_kernel(
         moment = decay * (moment + drop * mass) + exps * tl.where(inside, shifted, 0.0)
         mass = decay * mass + exps
         peak = new_peak
+        start += BLOCK
     column = tl.load(columns + row)
     rows = tl.num_programs(0)
     tl.store(stats + row, peak)
@@ -86,11 +89,12 @@ def sum_of_squares_kernel(
 ) -> None:
     """Squares are taken in float64, where no finite float32 overflows or underflows."""
     total = tl.zeros((BLOCK,), tl.float64)
-    first = tl.program_id(0).to(tl.int64) * BLOCK
-    for start in range(first, size, tl.num_programs(0).to(tl.int64) * BLOCK):
+    start = tl.program_id(0).to(tl.int64) * BLOCK
+    while start < size:
         offsets = start + tl.arange(0, BLOCK).to(tl.int64)
         block = tl.load(buffer + offsets, offsets < size, 0.0).to(tl.float32).to(tl.float64)
         total += block * block
+        start += tl.num_programs(0).to(tl.int64) * BLOCK
     tl.store(partials + tl.program_id(0), tl.sum(total, 0))
 
 
