@@ -1,0 +1,129 @@
+"""One server's part in one sync: its control routes, and how the sync went for it."""
+
+import http.client
+import json
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from megarl.errors import MegarlError
+from megarl.records import Endpoint
+
+
+class ServerFailure(Exception):
+    """A fault that a restart of the server may cure. One that it cannot is a `MegarlError`."""
+
+
+@dataclass
+class Outcome:
+    failure: str | None = None
+    incurable: bool = False
+    received: int = 0  # bytes, by all its ranks
+    paused_seconds: float = 0.0
+
+
+class Server:
+    """Only the learner's leading rank calls the routes."""
+
+    def __init__(self, endpoint: Endpoint, timeout: float) -> None:
+        self.endpoint, self.timeout, self.outcome = endpoint, timeout, Outcome()
+        self._paused_at: float | None = None
+
+    def call(self, route: str, **body: object) -> Any:
+        return self._request("POST", route, json.dumps(body), self.endpoint.admin_key)
+
+    def settings(self) -> dict[str, Any]:
+        """The server's flags, once it is clear that they allow updates."""
+        settings = self._request("GET", "server_info", None, self.endpoint.api_key)
+        if quantization := settings.get("quantization"):
+            raise MegarlError(f"it is quantised ({quantization}), so it cannot hold the learner's weights")
+        for flag in ("dp_size", "pp_size"):
+            if settings[flag] != 1:
+                raise MegarlError(f"its {flag} is {settings[flag]}; use more servers, each with {flag} 1")
+        return settings
+
+    def pause(self) -> None:
+        """Running requests return with their tokens so far, and new ones wait."""
+        if self._paused_at is None:
+            self._paused_at = time.monotonic()
+            self.call("pause_generation", mode="abort")
+
+    def end_abandoned_session(self) -> None:
+        """An update that failed has left its session open. If none did, this is refused."""
+        with suppress(_Refusal):
+            self.call("end_weight_update")
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        self.call("begin_weight_update", selector="target")
+        yield
+        self.call("end_weight_update")
+
+    def resume(self, version: int) -> None:
+        """Serve again. Call this only once the update is verified."""
+        # SGLang refuses to flush while it is busy, and keeps trying for this long.
+        self.call(f"flush_cache?timeout={self.timeout / 2}")
+        self.call("update_weight_version", new_version=str(version), abort_all_requests=False)
+        self.call("continue_generation", torch_empty_cache=False)
+        assert self._paused_at is not None
+        self.outcome.paused_seconds = time.monotonic() - self._paused_at
+
+    def _request(self, method: str, route: str, body: str | None, key: str) -> Any:
+        url, phase = urlsplit(self.endpoint.url), route.partition("?")[0]
+        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
+        headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+        connection = kind(url.netloc, timeout=self.timeout)
+        try:
+            connection.request(method, f"{url.path.rstrip('/')}/{route}", body, headers)
+            reply = connection.getresponse()
+            content = reply.read()
+            if reply.status == 200:
+                return json.loads(content) if "json" in reply.getheader("Content-Type", "") else None
+        except TimeoutError:
+            raise ServerFailure(f"{phase}: no answer within sync.timeout ({self.timeout:g} s)") from None
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise ServerFailure(f"{phase}: {error!r}") from None
+        finally:
+            connection.close()
+        if reply.status in (401, 403):
+            raise MegarlError(f"it refuses our key for /{phase}; check its --api-key and --admin-api-key")
+        raise _Refusal(f"{phase}: HTTP {reply.status}: {content.decode(errors='replace').strip()[:1000]}")
+
+
+class _Refusal(ServerFailure):
+    pass
+
+
+def healthy(servers: Iterable[Server]) -> list[Server]:
+    return [server for server in servers if server.outcome.failure is None]
+
+
+def for_each(servers: Iterable[Server], action: Callable[[Server], None]) -> None:
+    """Act on all healthy servers at once, so that none waits for another. A fault goes into its outcome."""
+
+    def attempt(server: Server) -> None:
+        try:
+            action(server)
+        except (ServerFailure, MegarlError) as error:
+            server.outcome.failure, server.outcome.incurable = str(error), isinstance(error, MegarlError)
+
+    if targets := healthy(servers):
+        with background(len(targets)) as pool:
+            list(pool.map(attempt, targets))
+
+
+@contextmanager
+def background(threads: int = 1) -> Iterator[ThreadPoolExecutor]:
+    """A pool whose tasks are awaited, except after Ctrl-C."""
+    pool, interrupted = ThreadPoolExecutor(threads, "sync"), False
+    try:
+        yield pool
+    except KeyboardInterrupt:
+        interrupted = True
+        raise
+    finally:
+        pool.shutdown(wait=not interrupted)

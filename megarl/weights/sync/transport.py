@@ -1,0 +1,41 @@
+"""What the publisher asks of a transport, and what it gives it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import torch
+
+from megarl.boxes import Shard
+from megarl.config.sync import SyncConfig
+from megarl.models import Architecture
+from megarl.records import Endpoint
+from megarl.weights.ranks import Inventory, Ranks
+from megarl.weights.sync.server import Server
+
+
+@dataclass(frozen=True)
+class Sender:
+    """One learner rank."""
+
+    sync: SyncConfig
+    architecture: Architecture
+    ranks: Ranks
+    inventory: Inventory
+    device: torch.device
+    host: str
+    source: Path
+    scratch: Path
+
+    @property
+    def bucket_bytes(self) -> int:
+        return max(int(self.sync.bucket_mb * 2**20), 1)
+
+
+class Transport(Protocol):
+    def update(self, version: int, servers: list[Server], shards: Sequence[Shard]) -> None:
+        """Collective. Pause, update, verify and resume each server, or note its failure on some rank."""
+
+    def forget(self, endpoint: Endpoint) -> None:
+        """Let go of a server, so that its next update is a first contact."""

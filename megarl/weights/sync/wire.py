@@ -1,0 +1,146 @@
+"""Sending and receiving a schedule's messages, dense or as changes, each with a checksum.
+
+A message is a header and a payload. The payload is a bucket's values, or else the int32 positions of
+those that changed and then their new values. The checksum is always that of the whole new bucket, so
+a delta also proves that the receiver held the right old values.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from megarl.boxes import Shard
+from megarl.weights.packing import pack, unpack
+from megarl.weights.sync.link import Link
+from megarl.weights.sync.schedule import Message
+
+_DENSE = -1  # in place of the number of changed elements
+_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # as bits, NaN equals itself and -0 differs from 0
+_ROW = 1024
+
+
+class Receipt(NamedTuple):
+    nbytes: int
+    damaged: list[Message]
+
+
+def send_all(
+    link: Link, peers: int, messages: list[Message], shards: Sequence[Shard], base: Sequence[Shard] | None
+) -> None:
+    """Receiver r is the link's rank `peers + r`. With `base`, which it holds already, send the changes."""
+    buffers = _buffers(messages, 3 if base else 2, link.device)
+    in_flight: list[torch.distributed.Work] = []
+    for number, message in enumerate(messages):
+        buffer = buffers[number % 2]  # filled while the other one is on its way
+        bucket = _packed(_sources(message, shards), message, buffer)
+        digest, count = checksum(buffer, message.nbytes), _DENSE
+        if base:
+            count = _encode_changes(bucket, _packed(_sources(message, base), message, buffers[2]), buffer)
+        header = torch.cat([digest, digest.new_tensor([count])])
+        parts = [header, buffer[: _payload_bytes(message, count)]]
+        posted = [link.send(part, peers + message.receiver) for part in parts if len(part)]
+        link.wait(in_flight)
+        in_flight = posted
+    link.wait(in_flight)
+
+
+def receive_all(
+    link: Link, messages: list[Message], views: Callable[[Message], list[torch.Tensor]]
+) -> Receipt:
+    """A damaged message is not applied. The rest are still received, so that no sender is left waiting."""
+    buffers = _buffers(messages, 3, link.device)
+    nbytes, damaged = 0, []
+
+    def apply(message: Message, header: torch.Tensor, payload: torch.Tensor) -> None:
+        targets, count = views(message), int(header[-1])
+        if count != _DENSE:
+            _apply_changes(_packed(targets, message, buffers[2]), payload, count)
+            payload = buffers[2]
+        if torch.equal(checksum(payload, message.nbytes), header[:-1]):
+            unpack(_values(payload, message), targets)
+        else:
+            damaged.append(message)
+
+    previous = None
+    for number, message in enumerate(messages):
+        header, buffer = torch.empty(3, dtype=torch.int64, device=link.device), buffers[number % 2]
+        link.wait([link.receive(header, message.sender)])
+        payload = buffer[: _payload_bytes(message, int(header[-1]))]
+        in_flight = [link.receive(payload, message.sender)] if len(payload) else []
+        if previous:
+            apply(*previous)
+        link.wait(in_flight)
+        previous = message, header, buffer
+        nbytes += header.nbytes + payload.nbytes
+    if previous:
+        apply(*previous)
+    return Receipt(nbytes, damaged)
+
+
+def checksum(buffer: torch.Tensor, nbytes: int) -> torch.Tensor:
+    """Two int64 that change with any one word, and when words or rows change places.
+
+    Sums run at memory speed on any device, where a hash would have to go through the host.
+    """
+    padded = buffer[: _rounded(nbytes, 8 * _ROW)]
+    padded[nbytes:] = 0
+    words = padded.view(torch.int64).view(-1, _ROW)
+    sums = words.sum(0), words.sum(1)
+    return torch.stack([(x * torch.arange(1, 2 * len(x), 2, device=x.device)).sum() for x in sums])
+
+
+def _encode_changes(new: torch.Tensor, old: torch.Tensor, buffer: torch.Tensor) -> int:
+    """Overwrite `buffer`, which holds `new`, with the changes, unless those would take more room."""
+    bits = new.view(_BITS[new.itemsize])
+    differs = bits != old.view(bits.dtype)
+    count = int(differs.count_nonzero())
+    if _change_bytes(count, new.itemsize) >= new.nbytes:
+        return _DENSE
+    changed = differs.nonzero()[:, 0]
+    new_values = bits[changed]
+    positions, values = _changes(buffer, count, bits.dtype)
+    positions.copy_(changed)
+    values.copy_(new_values)
+    return count
+
+
+def _apply_changes(bucket: torch.Tensor, payload: torch.Tensor, count: int) -> None:
+    bits = bucket.view(_BITS[bucket.itemsize])
+    positions, values = _changes(payload, count, bits.dtype)
+    bits[positions.clamp(0, len(bits) - 1)] = values  # a damaged position must fail the checksum, not crash
+
+
+def _changes(buffer: torch.Tensor, count: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    values = buffer[_rounded(4 * count, 8) : _change_bytes(count, dtype.itemsize)]
+    return buffer[: 4 * count].view(torch.int32), values.view(dtype)
+
+
+def _change_bytes(count: int, itemsize: int) -> int:
+    return _rounded(4 * count, 8) + count * itemsize
+
+
+def _payload_bytes(message: Message, count: int) -> int:
+    return message.nbytes if count == _DENSE else _change_bytes(count, getattr(torch, message.dtype).itemsize)
+
+
+def _sources(message: Message, shards: Sequence[Shard]) -> list[torch.Tensor]:
+    return [shards[source].part(box) for box, source in zip(message.boxes, message.sources, strict=True)]
+
+
+def _packed(views: list[torch.Tensor], message: Message, buffer: torch.Tensor) -> torch.Tensor:
+    pack(views, values := _values(buffer, message))
+    return values
+
+
+def _values(buffer: torch.Tensor, message: Message) -> torch.Tensor:
+    return buffer[: message.nbytes].view(getattr(torch, message.dtype))
+
+
+def _buffers(messages: list[Message], count: int, device: torch.device) -> list[torch.Tensor]:
+    size = _rounded(max((message.nbytes for message in messages), default=0), 8 * _ROW)
+    return [torch.empty(size, dtype=torch.uint8, device=device) for _ in range(count)]
+
+
+def _rounded(size: int, multiple: int) -> int:
+    return size + -size % multiple
