@@ -8,6 +8,8 @@ from megarl.config.learner import ParallelConfig
 from megarl.config.schema import Config
 from megarl.models.architecture import Architecture
 from megarl.models.blocks import Attention
+from megarl.models.megatron_fields import megatron_problems
+from megarl.records import BatchLayout
 
 
 def fewest_ranks(parallel: ParallelConfig) -> int:
@@ -16,8 +18,13 @@ def fewest_ranks(parallel: ParallelConfig) -> int:
 
 
 def sequence_multiple(parallel: ParallelConfig) -> int:
-    """Under CP each sequence is cut into 2 x cp chunks, and a rank's share must divide among TP ranks."""
-    return parallel.cp * math.lcm(2, parallel.tp) if parallel.cp > 1 else 1
+    """What a sequence is padded to. Context parallelism cuts each into 2 x cp chunks."""
+    return 2 * parallel.cp if parallel.cp > 1 else 1
+
+
+def row_multiple(parallel: ParallelConfig) -> int:
+    """What a micro-batch is padded to, so that sequence parallelism divides it too."""
+    return math.lcm(sequence_multiple(parallel), parallel.cp * parallel.tp)
 
 
 def stage_ranges(parallel: ParallelConfig, num_layers: int) -> list[range]:
@@ -30,6 +37,27 @@ def stage_ranges(parallel: ParallelConfig, num_layers: int) -> list[range]:
     return [range(sum(sizes[:stage]), sum(sizes[: stage + 1])) for stage in range(stages)]
 
 
+def batch_layout(config: Config, architecture: Architecture, world_size: int) -> BatchLayout:
+    parallel = config.parallel
+    stages = stage_ranges(parallel, architecture.num_layers)
+    owned = [
+        {number for stage in stages[rank :: parallel.pp] for number in stage} for rank in range(parallel.pp)
+    ]
+    return BatchLayout(
+        data_ranks=world_size // (parallel.tp * parallel.cp * parallel.pp),
+        stage_layers=tuple(
+            tuple(index for index, number in enumerate(architecture.moe_layers) if number in numbers)
+            for numbers in owned
+        ),
+        max_tokens=config.learner.max_tokens_per_microbatch,
+        sequence_multiple=sequence_multiple(parallel),
+        # The interleaved schedule takes pp at a time. With just pp of them it deadlocks: the first rank
+        # never leaves its warm-up, and then ranks exchange shapes and tensors in different orders.
+        microbatch_multiple=2 * parallel.pp if parallel.vpp else 1,
+        updates=config.algorithm.updates_per_batch,
+    )
+
+
 def is_frozen(name: str, patterns: list[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
@@ -40,6 +68,7 @@ def layout_problems(config: Config, architecture: Architecture | None, world_siz
     The `algorithm` section is checked by `megarl.algorithms.checks.algorithm_problems`: call both.
     """
     problems = [*_rank_problems(config.parallel, world_size), *_setting_problems(config)]
+    problems += megatron_problems(config.megatron)
     if architecture is not None:
         problems += _size_problems(config.parallel, architecture)
         problems += _stage_problems(config.parallel, architecture.num_layers)
@@ -75,8 +104,10 @@ def _setting_problems(config: Config) -> Iterator[str]:
         yield "learner.dispatcher: deepep needs parallel.ep above 1"
     if learner.overlap_param_gather and not learner.overlap_grad_reduce:
         yield "learner.overlap_param_gather needs learner.overlap_grad_reduce"
-    if learner.max_tokens_per_microbatch < (multiple := sequence_multiple(config.parallel)):
-        yield f"learner.max_tokens_per_microbatch is below {multiple}, to which parallel.cp pads a sequence"
+    if learner.max_tokens_per_microbatch % (multiple := row_multiple(config.parallel)):
+        yield f"learner.max_tokens_per_microbatch must be a multiple of {multiple}, for parallel.tp and cp"
+    if learner.backend != "torch" and config.model.dtype == "float32" and config.parallel.cp > 1:
+        yield "parallel.cp with model.dtype: float32 needs learner.backend: torch"
     if config.algorithm.overlong.tokens > config.rollout.max_new_tokens:
         yield "algorithm.overlong.tokens is above rollout.max_new_tokens"
     if config.algorithm.updates_per_batch > config.rollout.prompts_per_step:
@@ -92,6 +123,9 @@ def _size_problems(parallel: ParallelConfig, architecture: Architecture) -> Iter
     sizes = [("tp", "number of attention heads", attention.heads)]
     if isinstance(attention, Attention):
         sizes.append(("tp", "number of key-value heads", attention.kv_heads))
+    else:
+        sizes.append(("tp", "q_lora_rank", attention.q_rank or 0))
+        sizes.append(("tp", "kv_lora_rank + qk_rope_head_dim", attention.kv_rank + attention.rotary_dim))
     if len(architecture.moe_layers) < architecture.num_layers:
         sizes.append(("tp", "MLP width", architecture.dense_width))
     if experts is None:
@@ -134,3 +168,7 @@ def _freeze_problems(patterns: list[str], architecture: Architecture) -> Iterato
             f"learner.freeze matches {min(split & frozen)} but not {min(split - frozen)}; "
             "Megatron keeps them in one tensor"
         )
+    # Megatron's linear layer gives a bias no gradient once its weight is frozen.
+    biases = {name.replace(".weight", ".bias") for name in frozen} & architecture.hf_shapes.keys()
+    if biases - frozen:
+        yield f"learner.freeze must also match {min(biases - frozen)}, whose weight it matches"

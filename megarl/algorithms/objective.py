@@ -1,0 +1,49 @@
+"""A token's whole loss: the policy loss under its importance weight, entropy, and KL to the reference."""
+
+import torch
+from torch import Tensor
+
+from megarl.algorithms.losses import PolicyLoss, Tokens, ratio_of
+from megarl.config.learner import AlgorithmConfig, ImportanceConfig
+from megarl.errors import MegarlError
+
+
+def kl_estimate(sampled: Tensor, other: Tensor) -> Tensor:
+    """Schulman's k3 estimate of KL(sampled || other), from the logprobs of tokens drawn from the first."""
+    log_ratio = (other - sampled).clamp(-20, 20)
+    return torch.expm1(log_ratio) - log_ratio
+
+
+def importance_weights(tokens: Tokens, importance: ImportanceConfig) -> tuple[Tensor, Tensor]:
+    """The correction from the rollout's policy to the proximal one, and where its bounds changed it."""
+    weights = bounded = ratio_of(tokens.proximal - tokens.rollout)
+    if importance.mode == "truncate":
+        bounded = weights.clamp(importance.low, importance.high)
+    elif importance.mode == "mask":
+        bounded = weights * ((importance.low <= weights) & (weights <= importance.high))
+    return bounded, bounded != weights
+
+
+def objective(
+    tokens: Tokens, policy: PolicyLoss, algorithm: AlgorithmConfig
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The losses [R], and by name the values [R] whose means are worth logging."""
+    match policy(tokens, algorithm):
+        case (Tensor() as losses, Tensor() as clipped) if (
+            losses.shape == clipped.shape == tokens.logprob.shape
+        ):
+            observed = {"clip_fraction": clipped}
+        case _:
+            raise MegarlError(
+                f"algorithm.loss: {algorithm.loss} must return two tensors with one entry for each token: "
+                "the losses, and which tokens were clipped"
+            )
+    if algorithm.proximal == "learner":
+        weights, observed["importance_clip_fraction"] = importance_weights(tokens, algorithm.importance)
+        losses = losses * weights
+    if algorithm.entropy_coef:
+        losses = losses - algorithm.entropy_coef * tokens.entropy
+    if tokens.reference is not None:
+        observed["reference_kl"] = kl_estimate(tokens.logprob, tokens.reference)
+        losses = losses + algorithm.kl_coef * observed["reference_kl"]
+    return losses, observed

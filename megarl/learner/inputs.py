@@ -1,0 +1,122 @@
+"""A micro-batch as this rank's tensors. Tokens, routes and targets all follow one `Placement`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core import parallel_state
+from megatron.core.packed_seq_params import PackedSeqParams
+from numpy.typing import NDArray
+from torch import Tensor
+
+from megarl.config.schema import Config
+from megarl.learner.attention import Tiling
+from megarl.learner.placement import Indices, Placement
+from megarl.models import Architecture
+from megarl.records import Microbatch
+
+
+@dataclass(kw_only=True)
+class Row(PackedSeqParams):
+    """What layers know of their micro-batch. A recomputed layer gets its own again, whatever ran since.
+
+    A router sees t tokens: its sequence-parallel share of its context-parallel share.
+    """
+
+    tiling: Tiling | None  # for the torch back end's attention
+    routes: dict[int, Tensor] | None  # [t, top-k] by Hugging Face layer number; None without replay
+    sequence: Tensor  # [t], each token's sequence
+    real: Tensor  # [t], false for padding
+    sequences: int
+    routed: set[int] = field(default_factory=set)  # the layers whose routes have been counted
+
+
+@dataclass
+class Targets:
+    """The R tokens that carry loss among this context-parallel rank's. Each tensor is [R]."""
+
+    rows: Tensor  # where they are
+    ids: Tensor
+    sequence: Tensor
+    sequence_length: Tensor  # the loss tokens in its sequence, on all ranks
+    advantage: Tensor
+    fresh: Tensor  # sampled by the weights that the step starts from
+    rollout: Tensor  # this and the next two are logprobs
+    proximal: Tensor | None = None
+    reference: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Inputs:
+    tokens: Tensor  # [1, this context-parallel rank's places]
+    row: Row
+    targets: Targets
+
+
+def prepare(
+    microbatch: Microbatch,
+    config: Config,
+    architecture: Architecture,
+    layers: list[int],
+    device: torch.device,
+) -> Inputs:
+    """`layers` are the Hugging Face numbers of the layers that `microbatch.routes` is about."""
+    placement = Placement.of(microbatch.lengths, config.parallel)
+    cp_rank = parallel_state.get_context_parallel_rank()
+    held = placement.held_by(cp_rank)
+    routed = held.reshape(config.parallel.tp, -1)[parallel_state.get_tensor_model_parallel_rank()]
+    routes = None
+    if microbatch.routes is not None and layers:
+        padded = _padded_routes(microbatch.routes, placement.source[routed], architecture.num_experts)
+        routes = dict(zip(layers, _tensor(padded, device).unbind(1), strict=True))
+    plain_torch = config.learner.backend == "torch"
+    row = Row(
+        **_packing(placement.lengths, device),
+        tiling=Tiling.of(placement, cp_rank, config.parallel.cp, device) if plain_torch else None,
+        routes=routes,
+        sequence=_tensor(placement.sequence[routed], device),
+        real=_tensor(placement.source[routed] >= 0, device),
+        sequences=len(placement.lengths),
+    )
+    # Padding's source is -1, which picks the appended value.
+    tokens = np.append(microbatch.tokens, 0)[placement.source[held]]
+    return Inputs(_tensor(tokens[None], device), row, _targets(microbatch, placement, held, device))
+
+
+def _packing(lengths: Indices, device: torch.device) -> dict[str, Any]:
+    """Megatron's own fields. To attention, padding is part of a sequence: it comes last, so none sees it."""
+    bounds = _tensor(np.append(0, lengths.cumsum()).astype(np.int32), device)
+    return {
+        "qkv_format": "thd",
+        **{f"cu_seqlens_{kind}": bounds for kind in ("q", "kv", "q_padded", "kv_padded")},
+        **{f"max_seqlen_{kind}": int(lengths.max()) for kind in ("q", "kv")},
+    }
+
+
+def _padded_routes(routes: NDArray[Any], source: Indices, experts: int) -> NDArray[Any]:
+    """Padding goes to the experts in turn: a repeated id would break dispatch, and a fixed one skew it."""
+    padding, top_k = source < 0, routes.shape[2]
+    padded = np.empty((len(source), *routes.shape[1:]), routes.dtype)
+    padded[~padding] = routes[source[~padding]]
+    padded[padding] = np.arange(padding.sum() * top_k).reshape(-1, 1, top_k) % experts
+    return padded
+
+
+def _targets(microbatch: Microbatch, placement: Placement, held: Indices, device: torch.device) -> Targets:
+    trained = np.append(microbatch.loss_mask, False)[placement.source]  # [P]
+    rows = np.flatnonzero(trained[held])
+    source, sequence = placement.source[held[rows]], placement.sequence[held[rows]]
+    return Targets(
+        rows=_tensor(rows, device),
+        ids=_tensor(microbatch.targets[source], device),
+        sequence=_tensor(sequence, device),
+        sequence_length=_tensor(np.bincount(placement.sequence[trained])[sequence], device),
+        advantage=_tensor(microbatch.advantages[source], device),
+        fresh=_tensor(microbatch.ages[source] == 0, device),
+        rollout=_tensor(microbatch.logprobs[source], device),
+    )
+
+
+def _tensor(array: NDArray[Any], device: torch.device) -> Tensor:
+    return torch.from_numpy(array).to(device)

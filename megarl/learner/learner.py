@@ -1,0 +1,144 @@
+"""One rank of the learner: it turns batches into updates of its weights."""
+
+import math
+import time
+from dataclasses import replace
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+
+from megarl.algorithms.checks import algorithm_problems
+from megarl.boxes import Shard
+from megarl.config.schema import Config
+from megarl.errors import ConfigError
+from megarl.learner import passes
+from megarl.learner.head import Head
+from megarl.learner.inputs import Inputs, prepare
+from megarl.learner.loss_scale import LossScale
+from megarl.learner.model import Load, build_chunks, data_parallel, freeze
+from megarl.learner.optimizer import Optimizer, learning_rate
+from megarl.learner.router import Router
+from megarl.learner.shards import weight_shards
+from megarl.learner.tally import Tally
+from megarl.learner.throughput import Meter
+from megarl.models import Architecture
+from megarl.models.layout import batch_layout, layout_problems
+from megarl.records import Batch, Metrics, Update
+
+
+class Learner:
+    """All ranks of torch.distributed's default group build one, and call its methods together."""
+
+    def __init__(self, config: Config, architecture: Architecture, load: Load) -> None:
+        """`load` fills the shards that it is given from the model's files."""
+        ranks = dist.get_world_size()
+        if problems := layout_problems(config, architecture, ranks) + algorithm_problems(config.algorithm):
+            raise ConfigError(problems)
+        self._config, self._architecture = config, architecture
+        self._device = _join_groups(config)
+        self.layout = batch_layout(config, architecture, ranks)
+        self.data_rank: int = parallel_state.get_data_parallel_rank()
+        self.stage: int = parallel_state.get_pipeline_model_parallel_rank()
+
+        self._chunks = build_chunks(config, architecture, load, self._device)
+        freeze(self._chunks, architecture, config.learner.freeze)
+        self._models = data_parallel(self._chunks, config.learner)
+        self._optimizer = Optimizer(self._models, config, self._device)
+        self._shards = weight_shards(self._chunks, architecture)
+        self._routers = [
+            each for chunk in self._chunks for each in chunk.modules() if isinstance(each, Router)
+        ]
+        reference = build_chunks(config, architecture, load, self._device) if config.algorithm.kl_coef else []
+        self._reference = [chunk.requires_grad_(False).eval() for chunk in reference]
+        self._head = Head(config, architecture)
+        self._meter = Meter(architecture, config.learner.peak_tflops, self._device)
+
+    def shards(self) -> list[Shard]:
+        """Live views of this rank's weights and persistent buffers: the same boxes on every call."""
+        return self._shards
+
+    def step(self, batch: Batch, step: int) -> Metrics:
+        """Train on this rank's part of a batch. All ranks get the same metrics."""
+        start, progress = time.perf_counter(), self._optimizer.progress
+        tally = Tally(self._architecture, self._device)
+        lr, scale = (
+            learning_rate(progress.steps, self._config.optimizer, self._config.run.steps),
+            progress.scaler.scale,
+        )
+        # The counts are over all ranks, so all leave out the same updates.
+        updates = [update for update in batch.updates if update.loss_tokens]
+        inputs = [self._prepare(update, first=not index) for index, update in enumerate(updates)]
+        norms = []
+        for index, update in enumerate(updates):
+            self._add_gradients(update, inputs[index], tally, first=not index)
+            norms.append(self._optimizer.update(lr))
+        self._optimizer.gather_weights()
+
+        applied = [norm for norm in norms if math.isfinite(norm)]
+        progress.steps += bool(applied)
+        metrics = tally.metrics() | {
+            "train/grad_norm": sum(applied or norms) / max(len(applied), 1),
+            "train/lr": lr,
+            "train/skipped_updates": float(len(batch.updates) - len(applied)),
+        }
+        if self._config.model.dtype == "float16":
+            metrics["train/loss_scale"] = scale
+        return metrics | self._meter.metrics(batch, time.perf_counter() - start)
+
+    def _prepare(self, update: Update, first: bool) -> list[Inputs]:
+        """An update's micro-batches, with the logprobs that must be known before any weight changes."""
+        layers = [self._architecture.moe_layers[index] for index in self.layout.stage_layers[self.stage]]
+        inputs = [
+            prepare(each, self._config, self._architecture, layers, self._device)
+            for each in update.microbatches
+        ]
+        if self._config.algorithm.proximal == "rollout":
+            for each in inputs:
+                each.targets.proximal = each.targets.rollout
+        elif not first:  # the first update's own forward pass is the proximal policy's
+            for each, logprobs in zip(
+                inputs, passes.forward(self._models, inputs, self._head.logprobs), strict=False
+            ):
+                each.targets.proximal = logprobs
+        if self._reference:
+            unrouted = [replace(each, row=replace(each.row, routes=None)) for each in inputs]
+            for each, logprobs in zip(
+                inputs, passes.forward(self._reference, unrouted, self._head.logprobs), strict=False
+            ):
+                each.targets.reference = logprobs
+        return inputs
+
+    def _add_gradients(self, update: Update, inputs: list[Inputs], tally: Tally, first: bool) -> None:
+        scale = LossScale(self._config, update, self._optimizer.progress.scaler.scale)
+        self._chunks[0].config.moe_grad_scale_func = partial(
+            torch.full, (1,), scale.aux_weight, device=self._device
+        )
+        if dist.get_rank() == 0:
+            tally.add("loss", torch.zeros((), device=self._device))  # each rank adds its share of this one
+        self._optimizer.zero_gradients()
+        for router in self._routers:
+            router.tally = tally
+        passes.forward_backward(self._models, inputs, partial(self._head.loss, scale, tally, first))
+        for router in self._routers:
+            router.tally = None
+
+
+def _join_groups(config: Config) -> torch.device:
+    parallel = config.parallel
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=parallel.tp,
+        pipeline_model_parallel_size=parallel.pp,
+        virtual_pipeline_model_parallel_size=parallel.vpp,
+        context_parallel_size=parallel.cp,
+        expert_model_parallel_size=parallel.ep,
+        expert_tensor_parallel_size=parallel.etp,
+        distributed_timeout_minutes=config.cluster.timeout / 60,
+    )
+    tensor_parallel.model_parallel_cuda_manual_seed(config.run.seed)  # recomputation saves these states
+    return (
+        torch.device("cuda", torch.cuda.current_device())
+        if config.run.device == "cuda"
+        else torch.device("cpu")
+    )

@@ -1,0 +1,113 @@
+"""Building this rank's part of the model: one `HybridModel` for each virtual pipeline stage."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.models.hybrid.hybrid_model import HybridModel
+from megatron.core.process_groups_config import ProcessGroupCollection
+from torch import Tensor
+
+from megarl.boxes import Shard
+from megarl.config.learner import LearnerConfig, ParallelConfig
+from megarl.config.schema import Config
+from megarl.learner.layers import stack_spec
+from megarl.learner.shards import names_by_tensor, weight_shards
+from megarl.learner.transformer_config import transformer_config
+from megarl.models import Architecture
+from megarl.models.blocks import Attention
+from megarl.models.layout import is_frozen, stage_ranges
+
+type Load = Callable[[list[Shard]], None]
+
+
+def build_chunks(
+    config: Config, architecture: Architecture, load: Load, device: torch.device
+) -> list[HybridModel]:
+    """This rank's chunks, holding the weights of the model's files."""
+    parallel, settings = config.parallel, transformer_config(config, architecture)
+    spec = stack_spec(architecture, settings.transformer_impl, balanced=config.algorithm.aux_loss_coef > 0)
+    chunks = []
+    for stage in range(parallel.vpp) if parallel.vpp else [None]:
+        chunk = HybridModel(
+            settings,
+            spec,
+            vocab_size=architecture.vocab_size + -architecture.vocab_size % parallel.tp,
+            max_sequence_length=architecture.max_positions,
+            hybrid_layer_pattern=_layer_pattern(architecture, parallel),
+            position_embedding_type="rope",
+            share_embeddings_and_output_weights=architecture.tied,
+            pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
+            post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
+            vp_stage=stage,
+            pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
+        ).to(device)
+        _adjust(chunk, architecture, device)
+        chunks.append(chunk)
+    load(weight_shards(chunks, architecture))
+    return chunks
+
+
+def _layer_pattern(architecture: Architecture, parallel: ParallelConfig) -> str:
+    """Two of Megatron's symbols for each layer, and a bar between stages."""
+    attention = "*" if isinstance(architecture.attention, Attention) else "+"
+    return "|".join(
+        "".join(attention + ("E" if number in architecture.moe_layers else "-") for number in stage)
+        for stage in stage_ranges(parallel, architecture.num_layers)
+    )
+
+
+def _adjust(chunk: HybridModel, architecture: Architecture, device: torch.device) -> None:
+    """What `HybridModel` has no argument for."""
+    if isinstance(architecture.attention, Attention):
+        rope = architecture.rope
+        frequencies = 1.0 / rope.base ** (torch.arange(0, rope.dims, 2, dtype=torch.float32) / rope.dims)
+        chunk.rotary_pos_emb.inv_freq = (frequencies * torch.tensor(rope.stretches())).to(device)
+    if chunk.pre_process:
+        chunk.embedding.register_forward_hook(partial(_after_embedding, architecture.embedding_scale))
+    for weight in chunk.parameters():
+        if getattr(weight, "is_embedding_or_output_parameter", False):
+            weight.detach().zero_()  # no file fills the rows that pad the vocabulary
+
+
+def _after_embedding(scale: float, embedding: Any, inputs: Any, output: Tensor) -> Tensor:
+    output = output if scale == 1 else output * scale
+    if embedding.config.recompute_granularity and torch.is_grad_enabled():
+        # Behind a frozen embedding, a recomputed layer would otherwise get no backward pass.
+        output.requires_grad_()
+    return output
+
+
+def freeze(chunks: list[HybridModel], architecture: Architecture, patterns: list[str]) -> None:
+    """Do it before `data_parallel`, and a frozen weight gets neither a gradient buffer nor Adam's state."""
+    for tensor, names in names_by_tensor(chunks, architecture):
+        if any(is_frozen(name, patterns) for name in names):
+            tensor.requires_grad_(False)
+
+
+def data_parallel(chunks: list[HybridModel], learner: LearnerConfig) -> list[DistributedDataParallel]:
+    """Wrap the chunks for training. Their weights move into flat buffers."""
+    options = DistributedDataParallelConfig(
+        use_distributed_optimizer=True,
+        grad_reduce_in_fp32=True,
+        overlap_grad_reduce=learner.overlap_grad_reduce,
+        overlap_param_gather=learner.overlap_param_gather,
+        bucket_size=learner.bucket_size,
+    )
+    settings = chunks[0].config
+    models = [DistributedDataParallel(settings, options, chunk) for chunk in chunks]
+    # Without a token count, Megatron does not scale the gradients.
+    settings.finalize_model_grads_func = lambda models, tokens, **kwargs: finalize_model_grads(
+        models, **kwargs
+    )
+    if learner.overlap_grad_reduce:
+        no_sync = [model.no_sync for model in models]
+        settings.no_sync_func = no_sync if len(models) > 1 else no_sync[0]
+    return models

@@ -1,0 +1,129 @@
+"""One update of the weights: norm, overflow check, unscaling, clipping, and Megatron's distributed AdamW."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import optimizer as megatron
+from torch import Tensor
+
+from megarl.config.learner import OptimizerConfig
+from megarl.config.schema import Config
+from megarl.errors import MegarlError
+from megarl.learner.loss_scale import Scaler
+from megarl_kernels import scale_, sum_of_squares
+
+
+@dataclass
+class Progress:
+    """All of the optimizer's state that is not a tensor."""
+
+    scaler: Scaler
+    steps: int = 0  # that changed the weights: the position in the learning rate's schedule
+    updates: int = 0  # that changed the weights: Adam's count
+    skips: int = 0  # in a row
+
+
+def learning_rate(done: int, config: OptimizerConfig, total: int) -> float:
+    """For the step that follows `done` others, in a run of `total`."""
+    if done < config.warmup_steps:
+        return config.lr * (done + 1) / config.warmup_steps
+    if config.decay == "constant":
+        return config.lr
+    spent = min((done - config.warmup_steps) / max(total - config.warmup_steps, 1), 1.0)
+    left = 1 - spent if config.decay == "linear" else (1 + math.cos(math.pi * spent)) / 2
+    return config.min_lr + left * (config.lr - config.min_lr)
+
+
+class Optimizer:
+    def __init__(self, models: list[Any], config: Config, device: torch.device) -> None:
+        self._models, self._config, self._device = models, config.optimizer, device
+        self._kernels, self._scaled = config.learner.kernels, config.model.dtype == "float16"
+        self.progress = Progress(Scaler(self._config.loss_scale.initial if self._scaled else 1.0))
+        settings = megatron.OptimizerConfig(
+            lr=self._config.lr,
+            adam_beta1=self._config.betas[0],
+            adam_beta2=self._config.betas[1],
+            adam_eps=self._config.eps,
+            weight_decay=self._config.weight_decay,
+            params_dtype=getattr(torch, config.model.dtype),
+            bf16=config.model.dtype == "bfloat16",
+            fp16=False,  # true would add Megatron's scalers, one for dense weights and one for experts
+            use_distributed_optimizer=True,
+            overlap_param_gather=config.learner.overlap_param_gather,
+            optimizer_cpu_offload=self._config.offload,
+            optimizer_offload_fraction=float(self._config.offload),
+        )
+        self.chain = megatron.get_megatron_optimizer(settings, models)
+        # Dense weights and experts may have one each. A stub stands for weights that other ranks have.
+        self.parts = [part for part in self.chain.chained_optimizers if not part.is_stub_optimizer]
+        for part in self.parts:
+            if isinstance(part.optimizer, torch.optim.AdamW):
+                for group in part.optimizer.param_groups:
+                    group["fused"] = True
+
+    def zero_gradients(self) -> None:
+        for model in self._models:
+            model.zero_grad_buffer()
+
+    def update(self, lr: float) -> float:
+        """Return the gradient's norm. Unless it is finite, no weight and none of Adam's state has changed."""
+        self.chain.prepare_grads()  # each master weight's gradient is then a view of the flat buffers
+        # These leave out replicas, so every element is on exactly one rank.
+        counted = _runs(grad for part in self.parts for grad in part.get_grads_for_grad_norm())
+        squares = sum_of_squares(counted, self._kernels).to(self._device)
+        dist.all_reduce(squares)
+        scale = self.progress.scaler.scale
+        norm = math.sqrt(squares.item()) / scale
+        if math.isfinite(norm):
+            limit = self._config.clip_grad or math.inf
+            self._apply(min(limit / (norm + 1e-6), 1.0) / scale, lr)
+        self._count(skipped=not math.isfinite(norm))
+        return norm
+
+    def gather_weights(self) -> None:
+        """Complete this rank's weights now, where an overlapped gather would wait for a forward pass."""
+        for model in self._models:
+            if model.ddp_config.overlap_param_gather:
+                model.start_param_sync(force_sync=True)
+
+    def _apply(self, factor: float, lr: float) -> None:
+        if factor != 1:
+            owned = _runs(weight.grad for part in self.parts for weight in part.get_parameters())
+            scale_(owned, factor, self._kernels)
+        for group in (group for part in self.parts for group in part.param_groups):
+            group.update(lr=lr, weight_decay=self._config.weight_decay * group["wd_mult"])
+        self.chain.step_with_ready_grads()
+
+    def _count(self, skipped: bool) -> None:
+        progress = self.progress
+        progress.updates += not skipped
+        progress.skips = progress.skips + 1 if skipped else 0
+        if progress.skips > self._config.max_skips:
+            advice = (
+                f"The loss scale is {progress.scaler.scale:g}: try a lower optimizer.loss_scale, or bfloat16"
+                if self._scaled
+                else "Look for a loss, advantage or weight that is not finite"
+            )
+            raise MegarlError(
+                f"the gradient was not finite in {progress.skips} updates in a row, and "
+                f"optimizer.max_skips is {self._config.max_skips}. {advice}"
+            )
+        if self._scaled:
+            progress.scaler.after_update(skipped, self._config.loss_scale)
+
+
+def _runs(views: Iterable[Tensor]) -> list[Tensor]:
+    """Flat views with neighbours joined, so that a kernel is launched for each run and not each weight."""
+    runs: list[Tensor] = []
+    for view in sorted(views, key=Tensor.data_ptr):
+        last = runs[-1] if runs else view
+        same_buffer = last.untyped_storage().data_ptr() == view.untyped_storage().data_ptr()
+        if runs and same_buffer and last.storage_offset() + len(last) == view.storage_offset():
+            runs[-1] = last.as_strided((len(last) + len(view),), (1,))
+        else:
+            runs.append(view)
+    return runs

@@ -1,0 +1,70 @@
+"""The counts behind a step's metrics. They stay on the device until the step ends."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megarl.models import Architecture
+from megarl.records import Metrics
+
+# Every rank holds all of these, so a stage with no router or no head joins the same collectives.
+_MEANS = (
+    "loss",
+    "entropy",
+    "clip_fraction",
+    "importance_clip_fraction",
+    "rollout_kl",
+    "reference_kl",
+    "logprob_gap_mean",
+    "fresh_gap_mean",
+    "route_mismatch",
+    "aux_loss",
+)
+_PEAKS = {"logprob_gap_mean": "logprob_gap_max", "fresh_gap_mean": "fresh_gap_max"}
+
+
+class Tally:
+    """Means over all ranks. Each token must be added on one rank only."""
+
+    def __init__(self, architecture: Architecture, device: torch.device) -> None:
+        self._sums, self._counts, self._peaks = torch.zeros(
+            3, len(_MEANS), dtype=torch.float64, device=device
+        )
+        self._load = self._sums.new_zeros(architecture.num_layers, architecture.num_experts)
+        self._moe_layers = list(architecture.moe_layers)
+
+    def add(self, name: str, values: Tensor, count: Tensor | int | None = None) -> None:
+        """Add to a mean. Unless `count` says otherwise, each of the values counts once."""
+        index, values = _MEANS.index(name), values.detach()
+        self._sums[index] += values.sum(dtype=torch.float64)
+        self._counts[index] += values.numel() if count is None else count
+        if name in _PEAKS and values.numel():
+            self._peaks[index] = torch.maximum(self._peaks[index], values.max())
+
+    def add_routes(
+        self, layer: int, routes: Tensor, own: Tensor, real: Tensor, imbalance: Tensor | None
+    ) -> None:
+        """Count the routes [t, top-k] of the real tokens [t], against the router's own choice."""
+        counted = real[:, None].expand_as(routes)
+        self._load[layer].index_add_(0, routes.flatten(), counted.flatten().double())
+        self.add("route_mismatch", (routes[:, :, None] != own[:, None, :]).all(2) & counted, counted.sum())
+        if imbalance is not None:
+            self.add("aux_loss", imbalance, real.sum())
+
+    def metrics(self) -> Metrics:
+        """The same on all ranks, which must all call it. A mean of nothing is left out."""
+        totals = torch.cat([self._sums, self._counts, self._load.flatten()])
+        dist.all_reduce(totals)
+        dist.all_reduce(self._peaks, dist.ReduceOp.MAX)
+        sums, counts, load = totals.cpu().split([len(_MEANS), len(_MEANS), self._load.numel()])
+        metrics = {}
+        for name, total, count, peak in zip(_MEANS, sums, counts, self._peaks.tolist(), strict=True):
+            if count:
+                metrics[name] = float(total / count)
+            if count and name in _PEAKS:
+                metrics[_PEAKS[name]] = peak
+        if load.any():
+            load = load.view_as(self._load)[self._moe_layers]
+            metrics["expert_load_max"] = float((load.amax(1) / load.mean(1)).mean())
+            metrics["experts_idle"] = float((load == 0).double().mean())
+        return {f"train/{name}": value for name, value in metrics.items()}

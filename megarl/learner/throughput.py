@@ -1,0 +1,66 @@
+"""How fast a step ran, and how much memory it took."""
+
+import resource
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+
+from megarl.models import Architecture
+from megarl.models.blocks import Attention
+from megarl.records import Batch, Metrics
+
+# NVIDIA's published TFLOP/s for dense 16-bit products, by a part of the device's name.
+_PEAK_TFLOPS = {"A100": 312.0, "H100 PCIe": 756.0, "H100": 989.0, "H200": 989.0, "B200": 2250.0}
+
+
+class Meter:
+    def __init__(self, architecture: Architecture, peak_tflops: float | None, device: torch.device) -> None:
+        self._architecture, self._device, self._peak = architecture, device, peak_tflops
+        if peak_tflops is None and device.type == "cuda":
+            name = torch.cuda.get_device_name(device)
+            self._peak = next((peak for part, peak in _PEAK_TFLOPS.items() if part in name), None)
+        self._token_weights = sum(
+            np.prod(layout.shape) * (architecture.top_k / layout.shape[0] if len(layout.shape) == 3 else 1)
+            for key, layout in architecture.megatron_tensors.items()
+            if key.startswith("decoder.") and len(layout.shape) > 1
+        )
+
+    def metrics(self, batch: Batch, seconds: float) -> Metrics:
+        """The same on all ranks, which must all call it."""
+        lengths = [
+            each.lengths.astype(np.float64) for update in batch.updates for each in update.microbatches
+        ]
+        pairs = sum((each * (each + 1) / 2).sum() for each in lengths)  # of a query and a key
+        figures = torch.tensor([pairs, seconds, self._peak_bytes()], dtype=torch.float64, device=self._device)
+        dist.all_reduce(figures[:1], group=parallel_state.get_data_parallel_group())
+        dist.all_reduce(figures, dist.ReduceOp.MAX)
+        pairs, seconds, memory = figures.tolist()
+        tokens = sum(update.tokens for update in batch.updates)
+        flops = self.flops(tokens, sum(update.loss_tokens for update in batch.updates), pairs)
+        tflops = flops / seconds / dist.get_world_size() / 1e12
+        metrics = {
+            "perf/train_seconds": seconds,
+            "perf/train_tokens_per_second": tokens / seconds,
+            "perf/tflops_per_rank": tflops,
+            "perf/peak_memory_gib": memory / 2**30,
+        }
+        return metrics | ({"perf/mfu": tflops / self._peak} if self._peak else {})
+
+    def flops(self, tokens: int, loss_tokens: int, pairs: float) -> float:
+        """In the matrix products of one forward and one backward pass, which is twice as long."""
+        model, attention = self._architecture, self._architecture.attention
+        if isinstance(attention, Attention):
+            width = 2 * attention.head_dim
+        else:
+            width = attention.plain_dim + attention.rotary_dim + attention.value_dim
+        scores = pairs * model.num_layers * attention.heads * width
+        return 6.0 * float(
+            tokens * self._token_weights + loss_tokens * model.vocab_size * model.hidden_size + scores
+        )
+
+    def _peak_bytes(self) -> int:
+        if self._device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self._device)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

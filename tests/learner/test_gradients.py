@@ -1,0 +1,176 @@
+"""One gradient, whatever the family, layout, packing or loss: that of a single transformers process."""
+
+import math
+
+import pytest
+import torch
+
+from megarl.models import read_architecture
+from megarl.models.layout import fewest_ranks
+from tests.learner.cases import GAIN, Job, make_config, make_trajectories, run, stored, worst
+from tests.support.models import FAMILIES
+from tests.support.reference import Reference
+
+pytestmark = pytest.mark.engines
+EVERYTHING = {"kl_coef": 0.3, "aux_loss_coef": 0.05}
+RECOMPUTE = {"recompute": True}
+YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 64}
+
+
+def check(folder, *, dp=1, tolerance=1e-5, data=None, packing=None, frozen=lambda name: False, **sections):
+    config, reference = make_config(folder, **sections), Reference(folder)
+    trajectories = make_trajectories(reference, read_architecture(folder), **data or {})
+    expected = {name: x * (not frozen(name)) for name, x in reference.gradients(trajectories, config).items()}
+    [metrics], weights = run(
+        Job(config, [[trajectories]], **packing or {}), dp * fewest_ranks(config.parallel)
+    )
+    dtype = getattr(torch, config.model.dtype)
+    before = {name: x if "correction_bias" in name else x.to(dtype) for name, x in stored(config).items()}
+    error, name = worst({name: (before[name] - weights[name]) / GAIN for name in weights}, expected)
+    print(f"gradient error {error:.1e}")
+    assert error < tolerance, name
+    norm = math.sqrt(sum(x.double().square().sum() for x in expected.values()))
+    assert metrics["train/grad_norm"] == pytest.approx(norm, rel=tolerance)
+    return metrics
+
+
+def named(case):
+    return "-".join(f"{key}{value}".replace(" ", "") for key, value in case.items()) or "alone"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_on_one_rank_with_its_own_routes(model, family):
+    check(model(family), data={"replay": False})
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_across_tensor_and_pipeline_ranks(model, family):
+    check(model(family), parallel={"tp": 2, "pp": 2})
+
+
+@pytest.mark.parametrize(
+    "parallel",
+    [
+        {"ep": 2},
+        {"cp": 2},
+        {"etp": 2},
+        {"tp": 2, "etp": 2},
+        {"tp": 2, "cp": 2, "ep": 4},
+        {"ep": 2, "etp": 2},
+        {"pp": 3},
+        {"pp": 2, "layers_per_stage": [1, 3]},  # a first stage without a router
+        {"pp": 2, "vpp": 2},
+    ],
+    ids=named,
+)
+def test_layouts_with_every_term_of_the_loss(model, parallel):
+    check(model("deepseek_v3"), parallel=parallel, algorithm=EVERYTHING)
+
+
+def test_eight_ranks(model):
+    check(model("qwen3_moe"), parallel={"tp": 2, "pp": 2, "ep": 4}, algorithm=EVERYTHING)
+
+
+@pytest.mark.parametrize("parallel", [{"cp": 3}, {"pp": 3}, {"pp": 2, "vpp": 2}], ids=named)
+def test_tied_embeddings_with_recomputation(model, parallel):
+    learner = RECOMPUTE | {"max_tokens_per_microbatch": 600}
+    check(model("granitemoe"), parallel=parallel, learner=learner, algorithm=EVERYTHING)
+
+
+def test_recomputation_replays_its_own_microbatch(model):
+    # Of equal length, so that another micro-batch's routes would fit.
+    data, packing = {"lengths": (9, 9, 9, 9)}, {"microbatches": 4}
+    check(model("qwen3_moe"), parallel={"pp": 2}, learner=RECOMPUTE, data=data, packing=packing)
+
+
+@pytest.mark.parametrize(("dp", "microbatches"), [(1, 1), (1, 5), (2, 1), (2, 7)])
+def test_microbatch_splits(model, dp, microbatches):
+    check(model("qwen3_moe"), dp=dp, packing={"microbatches": microbatches}, algorithm=EVERYTHING)
+
+
+@pytest.mark.parametrize("shares", [(0,) * 9, (1,) * 8 + (0,)], ids=["none", "one"])
+def test_a_rank_with_little_or_no_work(model, shares):
+    check(model("glm4_moe"), parallel={"ep": 2}, packing={"shares": shares}, algorithm=EVERYTHING)
+
+
+def test_a_context_rank_without_loss_tokens(model):
+    # Rank 1 holds positions 1 and 2 of 4: here only padding.
+    check(model("mixtral"), parallel={"cp": 2}, data={"lengths": (2, 2)}, algorithm={"loss": "gspo"})
+
+
+@pytest.mark.parametrize(
+    "algorithm",
+    [
+        {"clip_high": 0.28, "dual_clip": 1.3, "aggregation": "seq-mean-token-sum-norm"},
+        {"loss": "gspo", "clip": 0.1, "aggregation": "seq-mean-token-mean"},
+        {"loss": "cispo", "aggregation": "seq-mean-token-sum"},
+        {"proximal": "learner", "importance": {"mode": "truncate", "high": 1.2}},
+        {"proximal": "learner", "importance": {"mode": "mask", "low": 0.8, "high": 1.2}},
+    ],
+    ids=named,
+)
+def test_losses_through_the_fused_head(model, algorithm):
+    metrics = check(model("mixtral"), parallel={"tp": 2, "cp": 2}, algorithm=algorithm | EVERYTHING)
+    assert 0 < metrics.get("train/importance_clip_fraction", metrics["train/clip_fraction"]) < 1
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        (
+            "deepseek_v3",
+            {"q_lora_rank": None, "rope_parameters": {"rope_type": "default", "rope_theta": 5e4}},
+        ),
+        ("qwen3_moe", {"norm_topk_prob": False, "tie_word_embeddings": True, "rope_parameters": YARN}),
+    ],
+    ids=["uncompressed-queries", "unnormalised-yarn"],
+)
+def test_variants_of_a_family(model, family, overrides):
+    check(model(family, **overrides), parallel={"tp": 2}, data={"lengths": (256, 7, 3)})
+
+
+@pytest.mark.parametrize(
+    ("patterns", "parallel"),
+    [
+        (["*.embed_tokens.*", "*.mlp.gate.weight", "lm_head.weight"], {"tp": 2}),
+        (["*.experts.*"], {"ep": 2}),
+        (["*.embed_tokens.*", "model.layers.[01].*"], {"pp": 2}),  # a whole stage
+    ],
+    ids=["ends", "experts", "stage"],
+)
+def test_frozen_weights_stay_and_the_rest_learn(model, patterns, parallel):
+    from fnmatch import fnmatch
+
+    def frozen(name):
+        return any(fnmatch(name, pattern) for pattern in patterns)
+
+    check(model("qwen3_moe"), parallel=parallel, learner=RECOMPUTE | {"freeze": patterns}, frozen=frozen)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.15), ("float16", 0.02)])
+def test_half_precision(model, dtype, tolerance):
+    check(
+        model("deepseek_v3"),
+        tolerance=tolerance,
+        data={"noise": 0.0},  # rounding would carry a ratio across the clip
+        model={"dtype": dtype},
+        parallel={"tp": 2, "ep": 2},
+        optimizer={"loss_scale": {"initial": 1024.0}},
+        algorithm={"aux_loss_coef": 1.0},
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "glm4_moe", "granitemoe", "mixtral"])
+@pytest.mark.parametrize(
+    "parallel",
+    [
+        {"tp": 2, "cp": 2, "pp": 2, "vpp": 2, "ep": 2, "etp": 2},
+        {"pp": 2, "ep": 4},
+        {"cp": 4, "ep": 2},
+        {"tp": 2, "pp": 4, "ep": 2},
+    ],
+    ids=named,
+)
+def test_every_moe_family_under_wide_layouts(model, family, parallel):
+    check(model(family), parallel=parallel, learner=RECOMPUTE, algorithm=EVERYTHING)

@@ -1,0 +1,84 @@
+"""Running a function on several real ranks, forked from a process that has already imported Megatron."""
+
+import faulthandler
+import functools
+import multiprocessing
+import os
+import pickle
+import tempfile
+import time
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.connection import wait
+from pathlib import Path
+
+
+def run_ranks(count, function, *args, device="cpu", timeout=180):
+    """The results of `function(*args)` on each rank. The first error on any rank is raised here."""
+    outcomes = _parent(device).submit(_launch, count, device, timeout, function, args).result()
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome
+    return [pickle.loads(outcome) for outcome in outcomes]
+
+
+@functools.cache
+def _parent(device):
+    # Not multiprocessing's fork server: there is one for all tests, and this process patches torch.
+    context = multiprocessing.get_context("spawn")
+    return ProcessPoolExecutor(1, context, initializer=_import_engines, initargs=(device,))
+
+
+def _import_engines(device):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    if device == "cpu":  # on a GPU each rank imports for itself, as CUDA does not survive a fork
+        from megarl.cpu.megatron import install
+
+        install()
+        import megarl.learner  # noqa: F401
+
+
+def _launch(count, device, timeout, function, args):
+    with tempfile.TemporaryDirectory() as name:
+        folder, deadline = Path(name), time.monotonic() + timeout
+        fork = multiprocessing.get_context("fork")
+        ranks = [
+            fork.Process(target=_rank, args=(i, count, device, timeout, folder, function, args))
+            for i in range(count)
+        ]
+        for rank in ranks:
+            rank.start()
+        while running := [rank.sentinel for rank in ranks if rank.is_alive()]:
+            if any(rank.exitcode for rank in ranks) or not wait(running, deadline - time.monotonic()):
+                break
+        codes = [rank.exitcode for rank in ranks]
+        for rank in ranks:
+            rank.kill()
+            rank.join()
+        if errors := sorted(folder.glob("*.error"), key=lambda file: file.stat().st_mtime_ns):
+            return [pickle.loads(errors[0].read_bytes())]
+        if codes != [0] * count:
+            return [RuntimeError(f"the ranks hung or crashed: exit codes {codes}")]
+        return [(folder / f"{i}.result").read_bytes() for i in range(count)]
+
+
+def _rank(rank, count, device, timeout, folder, function, args):
+    import torch
+    import torch.distributed as dist
+
+    faulthandler.dump_traceback_later(timeout - 1)  # shows where a rank hangs
+    try:
+        if device == "cuda":
+            torch.cuda.set_device(rank)
+        store = dist.FileStore(str(folder / "store"), count)
+        dist.init_process_group(
+            "nccl" if device == "cuda" else "gloo", store=store, rank=rank, world_size=count
+        )
+        (folder / f"{rank}.result").write_bytes(pickle.dumps(function(*args)))
+        dist.barrier()
+    except Exception as error:
+        error.add_note(f"On rank {rank}: {traceback.format_exc()}")
+        (folder / f"{rank}.partial").write_bytes(pickle.dumps(error))
+        (folder / f"{rank}.partial").rename(folder / f"{rank}.error")
+        os._exit(1)
+    os._exit(0)
