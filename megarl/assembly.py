@@ -24,14 +24,16 @@ from megarl.weights.sync.flags import server_flags
 from megarl.weights.sync.publisher import Publisher
 
 
-def run_job(job: Job, ranks: Ranks, folder: RunFolder, monitor: Monitor) -> None:
+def run_job(
+    job: Job, ranks: Ranks, folder: RunFolder, monitor: Monitor, cleanup: contextlib.ExitStack
+) -> None:
     config, shelf = job.config, Shelf(folder.checkpoints, job.config.checkpoint.keep)
     with monitor.phase("load"):
         origin = ranks.decide(lambda: _prepare_folder(config, folder, shelf))
     monitor.say(_introduction(job, folder))
     if origin.checkpoint:
         monitor.say(f"Resuming from {origin.checkpoint}")
-    with ray_cluster(config, ranks, folder):
+    with ray_cluster(config, ranks, folder, cleanup):
         with monitor.phase("servers"):  # they start while the learner loads
             _controller = _start_rollouts(job, ranks, folder, origin.model)
         _train(job, ranks, folder, monitor, shelf, origin)
@@ -53,8 +55,8 @@ def _introduction(job: Job, folder: RunFolder) -> str:
     mode = f"staleness up to {rollout.max_staleness}" if rollout.max_staleness else "synchronous"
     replay = ", routes replayed" if replays_routes(rollout, job.architecture) else ""
     return (
-        f"Training {config.model.path} ({job.architecture.family}, {config.model.dtype}) on {config.run.device}\n"
-        f"  learner ranks: {job.ranks}{layout}; "
+        f"Training {config.model.path} ({job.architecture.family}, {config.model.dtype})\n"
+        f"  {config.run.device} learner ranks: {job.ranks}{layout}; "
         f"SGLang servers: {rollout.servers.count}; {mode}{replay}\n"
         f"  logs: {folder.logs}"
     )

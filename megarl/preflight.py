@@ -19,7 +19,7 @@ from megarl.prompts.files import PromptFile
 from megarl.rollout.checks import rollout_problems, user_code_problems
 from megarl.weights.source import resolve_model
 
-OmegaConf.register_new_resolver("example", lambda name: str(example_folder(name)), replace=True)
+OmegaConf.register_resolver("example", lambda name: str(example_folder(name)), replace=True)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The life of one learner process: its checks, where its output goes, and how it ends."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -35,29 +36,43 @@ def main(arguments: list[str], parent: int) -> NoReturn:
         folder = RunFolder(job.config.run.dir)
         log = folder.logs / f"rank-{rank}.log"
         redirect_output(log)
-    except MegarlError as error:
-        _fail(str(error), err, first=rank == 0)
-    except OSError as error:
-        _fail(f"cannot use {error.filename}: {error.strerror}", err, first=rank == 0)
-    _run(job, folder, Console(out, job.config.run.steps) if rank == 0 else None, log, err)
+    except (MegarlError, OSError) as error:
+        known = isinstance(error, MegarlError)
+        _report(str(error) if known else f"cannot start: {error}", err, first=rank == 0)
+        sys.exit(1)
+    console = Console(out, job.config.run.steps) if rank == 0 else None
+    with contextlib.ExitStack() as cleanup:
+        code = _run(job, folder, console, cleanup, log, err)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)  # the destructors of process groups can wait on peers that are gone
 
 
-def _run(job: Job, folder: RunFolder, console: Console | None, log: Path, err: TextIO) -> NoReturn:
-    ranks, failure = None, None
+def _run(
+    job: Job,
+    folder: RunFolder,
+    console: Console | None,
+    cleanup: contextlib.ExitStack,
+    log: Path,
+    err: TextIO,
+) -> int:
+    ranks = None
     try:
-        from megarl.assembly import run_job
-        from megarl.cluster.ranks import Ranks
+        with contextlib.closing(console) if console else contextlib.nullcontext():
+            from megarl.assembly import run_job
+            from megarl.cluster.ranks import Ranks
 
-        ranks = Ranks(job.config)
-        run_job(job, ranks, folder, Monitor(job.config.monitor, folder, console))
+            ranks = Ranks(job.config)
+            run_job(job, ranks, folder, Monitor(job.config.monitor, folder, console), cleanup)
     except BaseException as error:
         traceback.print_exc()
-        failure = _describe(error, log)
-    if console:
-        console.close()
-    if failure:
-        _fail(failure, err, first=ranks.first_to_fail() if ranks else os.environ["LOCAL_RANK"] == "0")
-    _exit(0)
+        _report(
+            _describe(error, log),
+            err,
+            first=ranks.first_to_fail() if ranks else os.environ["LOCAL_RANK"] == "0",
+        )
+        return 1
+    return 0
 
 
 def _describe(error: BaseException, log: Path) -> str:
@@ -68,14 +83,7 @@ def _describe(error: BaseException, log: Path) -> str:
     return f"rank {os.environ['RANK']} failed with {cause}\nThe traceback is in {log}"
 
 
-def _fail(message: str, err: TextIO, *, first: bool) -> NoReturn:
+def _report(message: str, err: TextIO, *, first: bool) -> None:
     if not first:
         time.sleep(_ECHO_SECONDS)  # torchrun ends this rank once the first one has exited
     print(f"error: {printable(message, keep='\n')}", file=err)
-    _exit(1)
-
-
-def _exit(code: int) -> NoReturn:
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(code)  # the destructors of process groups can wait on peers that are gone

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -16,3 +17,18 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """The shipped examples are made afresh, and not in the user's cache. The hub's cache stays put."""
+    hub = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "huggingface"
+    os.environ.setdefault("HF_HOME", str(hub))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def moe_model(tmp_path_factory):
+    from tests.support.models import make_model
+
+    return make_model("qwen3_moe", tmp_path_factory.mktemp("moe"), num_hidden_layers=2)

@@ -15,26 +15,30 @@ from megarl.runfolder import RunFolder
 
 
 @contextlib.contextmanager
-def ray_cluster(config: Config, ranks: Ranks, folder: RunFolder) -> Iterator[None]:
-    """Connects every rank to Ray. Enter it before anything imports ray."""
-    with contextlib.ExitStack() as stack:
-        address = config.cluster.ray_address or _start_private(config, ranks, folder, stack)
-        namespace = ranks.decide(lambda: f"megarl-{secrets.token_hex(8)}")
-        import ray
+def ray_cluster(
+    config: Config, ranks: Ranks, folder: RunFolder, cleanup: contextlib.ExitStack
+) -> Iterator[None]:
+    """Connects every rank to Ray. Enter it before anything imports ray.
 
-        try:
-            ray.init(address, namespace=namespace, log_to_driver=False, _node_ip_address=ranks.host)
-        except ConnectionError as error:
-            raise MegarlError(f"cannot reach Ray at {address}: {error}") from error
-        stack.callback(ray.shutdown)
-        yield
-        ray.shutdown()
-        ranks.barrier()  # a rank whose raylet goes first is killed by Ray
-        if ranks.leader:
-            ClusterFile(folder).remove()
+    `cleanup` stops this node. After an error that must wait until the error has been reported, since
+    the other ranks would fail without it, and might be heard first.
+    """
+    address = config.cluster.ray_address or _start_private(config, ranks, folder, cleanup)
+    namespace = ranks.decide(lambda: f"megarl-{secrets.token_hex(8)}")
+    import ray
+
+    try:
+        ray.init(address, namespace=namespace, log_to_driver=False, _node_ip_address=ranks.host)
+    except ConnectionError as error:
+        raise MegarlError(f"cannot reach Ray at {address}: {error}") from error
+    yield
+    ray.shutdown()
+    ranks.barrier()  # a rank whose raylet goes first is killed by Ray
+    if ranks.leader:
+        ClusterFile(folder).remove()
 
 
-def _start_private(config: Config, ranks: Ranks, folder: RunFolder, stack: contextlib.ExitStack) -> str:
+def _start_private(config: Config, ranks: Ranks, folder: RunFolder, cleanup: contextlib.ExitStack) -> str:
     key = ranks.decide(lambda: secrets.token_hex(32))
     os.environ.update(ray_settings(ranks.host, key))
 
@@ -42,7 +46,7 @@ def _start_private(config: Config, ranks: Ranks, folder: RunFolder, stack: conte
         spare = visible_gpus(config.run.device)[ranks.local_size :]
         spec = NodeSpec(ranks.host, head, spare, for_servers=not config.cluster.server_nodes)
         child, address = start_raylet(spec, key, folder.logs / f"ray-{socket.gethostname()}-{ranks.rank}.log")
-        stack.callback(child.stop)
+        cleanup.callback(child.stop)
         return address
 
     address = ranks.decide(lambda: start(None))

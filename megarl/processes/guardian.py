@@ -7,11 +7,13 @@ It works however the parent ends, SIGKILL included, and touches only processes b
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import psutil
 
@@ -29,10 +31,23 @@ def main(parent: int, scratch: str, command: list[str]) -> int:
         while child.poll() is None and os.getppid() == parent and not stopping.wait(POLL_SECONDS):
             pass
     finally:
+        shared = _shared_memory()
         _kill_descendants()
+        for path in shared:
+            path.unlink(missing_ok=True)
         shutil.rmtree(scratch, ignore_errors=True)
     code = child.returncode or 0
     return code if code >= 0 else 128 - code
+
+
+def _shared_memory() -> set[Path]:
+    """The files in /dev/shm that an SGLang server below us has mapped. It never removes them itself."""
+    paths: set[Path] = set()
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(OSError):
+            maps = Path(f"/proc/{process.pid}/maps").read_text(errors="replace")
+            paths.update(map(Path, re.findall(r"/dev/shm/(?:sglang_loads|sgl_shm)_[\w.-]+", maps)))
+    return paths
 
 
 def _kill_descendants() -> None:

@@ -63,7 +63,9 @@ class Fleet:
         for server in servers:
             if server.name in failed and self.running.get(server.name) == server:
                 del self.running[server.name]
-                self._refused[server.name] = f"failed a weight sync: {failed[server.name]}"
+                self._refused[server.name] = (
+                    f"failed a weight sync: {failed[server.name]}\nSee logs/{server.name}.log"
+                )
                 await self._supervisors[server.name].stop()
         await self._announce(self.serving)
 

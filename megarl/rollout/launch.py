@@ -1,8 +1,10 @@
 """The main module of a server process: SGLang's own launcher, with its flags taken from the environment."""
 
 import dataclasses
+import importlib.util
 import json
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -31,6 +33,7 @@ def main() -> None:
     (scratch / "model").mkdir()
     copy_assets(Path(launch.model), scratch / "model")
     flags = ["--model-path", str(scratch / "model"), *launch.flags]
+    os.environ.setdefault("SGLANG_DISABLED_MODEL_ARCHS", ",".join(_unrelated_models(scratch / "model")))
     if launch.device == "cpu":
         from megarl.cpu import sglang as cpu
 
@@ -41,6 +44,16 @@ def main() -> None:
 
     load_plugins()
     run_server(prepare_server_args(flags))
+
+
+def _unrelated_models(model: Path) -> list[str]:
+    """SGLang's model files that do not define this model's class. Importing them all takes many seconds."""
+    classes = json.loads((model / "config.json").read_bytes()).get("architectures") or [""]
+    package = importlib.util.find_spec("sglang")
+    if package is None or package.origin is None:
+        sys.exit("SGLang is not installed: run `megarl setup` on a CPU, or install megarl's extra `cuda`")
+    files = Path(package.origin).parent.glob("srt/models/*.py")
+    return [file.stem for file in files if f"class {classes[0]}".encode() not in file.read_bytes()]
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import secrets
 import time
 from dataclasses import dataclass, field
@@ -107,6 +108,9 @@ class Server:
             **gloo_settings(self.host),
             "HF_HUB_OFFLINE": "1",
             "no_proxy": "*",
+            # A server that has crashed would otherwise keep its requests waiting while it gathers dumps.
+            "SGLANG_PYSPY_DUMP_BEFORE_CRASH": os.environ.get("SGLANG_PYSPY_DUMP_BEFORE_CRASH", "0"),
+            "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": os.environ.get("SGLANG_CUDA_COREDUMP_BEFORE_CRASH", "0"),
             "OMP_NUM_THREADS": str(self.spec.threads),
         }
 

@@ -1,0 +1,87 @@
+import json
+import shutil
+
+import pytest
+
+from megarl.checkpoint.keeper import Origin
+from megarl.checkpoint.manifest import RUN_STATE, Manifest
+from megarl.checkpoint.shelf import Shelf
+from megarl.checkpoint.timers import Timer
+from megarl.config.schema import Every
+from megarl.errors import MegarlError
+from megarl.preflight import check_job
+from tests.support.models import make_model
+from tests.support.runs import write_job
+
+
+def test_a_timer_counts_running_time_only():
+    now = [1000.0]
+    timer = Timer(Every(seconds=100.0), lambda: now[0])
+    now[0] += 60
+    state, now[0] = timer.state(), 5.0
+    timer = Timer(Every(seconds=100.0), lambda: now[0])
+    timer.restore(state)
+    due = []
+    for step, wait in enumerate([39, 1, 99, 1]):
+        now[0] += wait
+        due.append(timer.due(step, 0))
+    assert due == [False, True, False, True]
+
+
+def test_a_resumed_timer_follows_the_present_config():
+    timer = Timer(Every(steps=3, epochs=2))
+    timer.restore(Timer(Every(steps=50)).state() | {"epochs": 2})
+    epochs = {5: 2, 6: 3, 7: 3, 8: 5, 9: 5, 10: 5}
+    assert [step for step, done in epochs.items() if timer.due(step, done)] == [6, 8, 9]
+
+
+def test_retention_counts_only_complete_checkpoints(tmp_path):
+    shelf = Shelf(tmp_path, keep=1)
+    first = shelf.commit(shelf.stage(999_999))
+    (shelf.stage(1_000_000) / "half").touch()
+    assert shelf.complete() == [first]
+    second = shelf.commit(shelf.stage(1_000_000))
+    assert list(tmp_path.iterdir()) == [second]
+    assert not list(second.iterdir())
+
+
+@pytest.fixture
+def saved(tmp_path, moe_model):
+    """Gives (the checkpoint, a function that looks for where a run with those overrides begins)."""
+    job, shelf = write_job(tmp_path, moe_model), Shelf(tmp_path / "checkpoints", keep=2)
+    staged = shelf.stage(3)
+    (staged / RUN_STATE).mkdir()
+    Manifest.fresh(check_job(str(job), []).config, moe_model).write(staged)
+
+    def find(*overrides, model=moe_model):
+        return Origin.find(check_job(str(job), overrides).config, model, shelf)
+
+    return shelf.commit(staged), find
+
+
+def test_moved_files_and_other_settings_are_no_obstacle(saved, tmp_path, moe_model):
+    checkpoint, find = saved
+    data, model = (
+        shutil.copy(tmp_path / "train.jsonl", tmp_path / "b"),
+        shutil.copytree(moe_model, tmp_path / "m"),
+    )
+    assert find(f"data.train={data}", "parallel.tp=2", "optimizer.lr=1", model=model).checkpoint == checkpoint
+
+
+def test_changed_data_weights_and_seed_are_each_explained(saved, tmp_path):
+    (tmp_path / "train.jsonl").write_text('{"prompt": "1=", "label": "1"}')
+    model = make_model("qwen3_moe", tmp_path / "other", seed=1, num_hidden_layers=2)
+    with pytest.raises(
+        MegarlError, match=r"(?s)data.train: .*was 12 rows.*is 1 rows.*model.path: .*run.seed: "
+    ):
+        saved[1]("run.seed=1", model=model)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"), [("{", "damaged"), (json.dumps({"format": 2}), "a later megarl")]
+)
+def test_an_unreadable_checkpoint_is_never_taken_for_a_fresh_run(saved, text, expected):
+    checkpoint, find = saved
+    (checkpoint / RUN_STATE / "checkpoint.json").write_text(text)
+    with pytest.raises(MegarlError, match=expected):
+        find()

@@ -1,0 +1,43 @@
+"""The shipped recipes learn."""
+
+import re
+
+import pytest
+
+from tests.end_to_end import oracle
+from tests.support.runs import MEGARL, ROOT, Command, read_lines
+
+pytestmark = pytest.mark.engines
+
+
+def held_out(run):
+    return [line["eval/reward"] for line in read_lines(run / "metrics.jsonl") if "eval/reward" in line]
+
+
+def test_the_quickstart_learns(tmp_path):
+    with Command([MEGARL, "train", ROOT / "configs/tiny.yaml"], tmp_path / "console.txt") as command:
+        command.succeed()
+    run = tmp_path / "runs/tiny"
+    rewards, steps = held_out(run), read_lines(run / "metrics.jsonl")[1:]
+    assert rewards[0] < 0.2
+    assert rewards[-1] >= 0.9
+    assert max(line["rollout/staleness_max"] for line in steps) == 1
+    assert sum(line["rollout/overlapped_tokens"] for line in steps) > 0
+    assert oracle.load(run / "hf").config.model_type == "qwen3_moe"
+
+    assert command.listening == {"127.0.0.1"}
+    ours = ("Training ", "  ", "step ", "held-out ", "Trained ", "The model ")
+    assert all(line.startswith(ours) for line in command.output.splitlines()), command.output
+    assert command.output.endswith(f"{rewards[0]:.3f} to {rewards[-1]:.3f}.\nThe model is in {run / 'hf'}\n")
+    for file in (run / "config.yaml", *(run / "logs").iterdir()):
+        assert not re.search(r"\b[0-9a-f]{64}\b", file.read_text(errors="replace")), f"a key is in {file}"
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_smollm2_learns(tmp_path):
+    with Command([MEGARL, "train", "smollm2"], tmp_path / "console.txt", HF_HUB_OFFLINE="0") as command:
+        command.succeed()
+    rewards = held_out(tmp_path / "runs/smollm2")
+    assert rewards[0] < 0.3
+    assert rewards[-1] >= 0.9

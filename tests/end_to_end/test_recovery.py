@@ -1,0 +1,153 @@
+"""Runs that are killed, stopped or starved of servers lose nothing."""
+
+import signal
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from megarl.prompts.order import epoch_order
+from tests.end_to_end import oracle
+from tests.support.runs import megarl_train, read_lines, read_samples, torchrun, train, write_job
+
+pytestmark = pytest.mark.engines
+
+ROWS = 10
+FAULTS = Path(__file__).with_name("faults.py")
+
+
+def steps_done(run):
+    return len(read_lines(run / "metrics.jsonl"))
+
+
+def trained(run):
+    return [[(s["epoch"], s["prompt_id"], s["tokens"]) for s in step] for step in read_samples(run)]
+
+
+def assert_nothing_lost(run, steps, bound, group_size=3):
+    """Each prompt that was drawn was trained once in its epoch or has a reason, and none was too old."""
+    assert [line["step"] for line in read_lines(run / "metrics.jsonl")] == list(range(1, steps + 1))
+    samples = read_samples(run)
+    fates = Counter((sample["epoch"], sample["prompt_id"]) for step in samples for sample in step)
+    for line in read_lines(run / "dropped.jsonl"):
+        assert line["reason"]
+        fates[line["epoch"], line["prompt_id"]] += group_size
+    drawn = [(epoch, row) for epoch in range(len(fates)) for row in epoch_order(0, epoch, ROWS)][: len(fates)]
+    assert fates == dict.fromkeys(drawn, group_size)
+    ages = [
+        step - 1 - version
+        for step, batch in enumerate(samples, start=1)
+        for sample in batch
+        for version, sampled in zip(sample["versions"], sample["loss_mask"], strict=True)
+        if sampled
+    ]
+    assert min(ages) >= 0
+    assert max(ages) == bound
+
+
+def test_a_synchronous_run_that_is_killed_ends_as_an_unbroken_one(tmp_path, moe_model):
+    settings = {
+        "run": {"steps": 12},
+        "checkpoint": {"every": {"steps": 2}, "keep": 1},
+        "optimizer": {"lr": 1e-3, "eps": 1e-6, "warmup_steps": 8},
+        "filter": {"function": f"{FAULTS}:dislike_some", "retire_above": 0.5},
+    }
+    unbroken, job = (write_job(tmp_path / name, moe_model, rows=ROWS, **settings) for name in "ab")
+    train(unbroken)
+    run = tmp_path / "b/run"
+
+    with torchrun(job) as command:  # between two checkpoints; leaving the block kills torchrun
+        command.until(lambda: steps_done(run) >= 3, every=0.005)
+    with megarl_train(job) as command:  # while a checkpoint is being written
+        command.until(lambda: steps_done(run) >= 5)
+        [rank] = command.find("megarl/train.py")[1:]
+        command.until(lambda: any(run.glob("checkpoints/*.incomplete/run/schedule.*")), every=0.001)
+        rank.kill()
+        assert command.wait() == 1
+    assert "learner rank 0 was killed by SIGKILL" in command.output
+    assert len(list(run.glob("checkpoints/*"))) == 2
+    train(job, "parallel.ep=2")
+
+    assert trained(run) == trained(tmp_path / "a/run")
+    assert {line["reason"] for line in read_lines(run / "dropped.jsonl")} == {"filtered", "retired"}
+    assert_nothing_lost(run, steps=12, bound=0)
+    assert oracle.difference(oracle.load(run / "hf"), oracle.load(tmp_path / "a/run/hf")) < 1e-5
+    assert [path.name for path in (run / "checkpoints").iterdir()] == ["step_000012"]
+
+
+def test_an_asynchronous_run_survives_a_stop_and_a_dead_rank(tmp_path, moe_model):
+    job = write_job(
+        tmp_path,
+        moe_model,
+        rows=ROWS,
+        run={"steps": 16},
+        rollout={"max_staleness": 2, "max_new_tokens": 60},
+        checkpoint={"every": {"steps": 3}},
+        filter={"function": f"{FAULTS}:dislike_some"},
+    )
+    run = tmp_path / "run"
+    with megarl_train(job) as command:
+        command.until(lambda: steps_done(run) >= 4)
+        command.process.send_signal(signal.SIGINT)
+        command.succeed()
+    stopped = steps_done(run)
+    assert f"Stopped after step {stopped}." in command.output
+    assert list(run.glob(f"checkpoints/step_{stopped:06d}/run/samples_*"))
+    assert not (run / "STOP").exists()
+
+    with torchrun(job, ranks=2, flags=["--max-restarts", 1]) as command:
+        command.until(lambda: steps_done(run) >= 10)
+        command.find("megarl/train.py")[-1].kill()
+        command.succeed()
+    assert command.output.count("Resuming from") == 2
+    assert_nothing_lost(run, steps=16, bound=2)
+    metrics = read_lines(run / "metrics.jsonl")
+    assert sum(line["rollout/overlapped_tokens"] for line in metrics) > 0
+    assert sum(line["rollout/reprefill_tokens"] for line in metrics) > 0
+
+
+def test_servers_that_die_or_hang_are_replaced(tmp_path, moe_model):
+    servers = {"count": 2, "hang_timeout": 20}
+    rollout = {"max_new_tokens": 60, "servers": servers}
+    job = write_job(tmp_path, moe_model, rows=ROWS, run={"steps": 10_000}, rollout=rollout)
+    run, trap = tmp_path / "run", tmp_path / "trap"
+    environment = {"PYTHONPATH": str(FAULTS.with_name("traps")), "MEGARL_TEST_TRAP": str(trap)}
+    with megarl_train(job, **environment) as command:
+        for count, fault in enumerate(["kill generating", "kill syncing", "hang generating"], start=1):
+            # Both must be serving, which shows in the bytes that a sync delivers.
+            start = steps_done(run)
+            command.until(lambda start=start: both_served_since(run, start), every=0.5)
+            trap.write_text(fault)
+            command.until(lambda count=count: command.output.count("warning: restarting") == count)
+        start = steps_done(run)
+        command.until(lambda: steps_done(run) > start + 1)
+        (run / "STOP").touch()
+        command.succeed()
+    assert "which failed a weight sync" in command.output
+    assert "which answered nothing" in command.output
+    assert_nothing_lost(run, steps=steps_done(run), bound=0)
+    assert not (run / "dropped.jsonl").exists()
+    metrics = read_lines(run / "metrics.jsonl")
+    assert max(line["train/logprob_gap_max"] for line in metrics) < 1e-4
+    assert sum(line["rollout/retries"] for line in metrics) > 0
+
+
+def both_served_since(run, step):
+    sent = [line["sync/bytes"] for line in read_lines(run / "metrics.jsonl")]
+    return any(count == sent[0] for count in sent[step + 1 :]) and sent[-1] == sent[0]
+
+
+def test_an_error_in_a_reward_ends_every_rank_with_its_cause(tmp_path, moe_model):
+    job = write_job(tmp_path, moe_model, reward={"function": f"{FAULTS}:broken_reward"}, parallel={"ep": 2})
+    with megarl_train(job) as command:
+        assert command.wait() == 1
+    assert command.output.count("error: ") == 1
+    assert "raised ValueError: cannot score this" in command.output
+    assert "Traceback" not in command.output
+
+
+def test_ctrl_c_under_torchrun_leaves_nothing(tmp_path, moe_model):
+    with torchrun(write_job(tmp_path, moe_model)) as command:
+        command.until(lambda: command.find("megarl.rollout.launch"), every=0.5)
+        command.process.send_signal(signal.SIGINT)
+        assert command.wait() != 0

@@ -1,0 +1,63 @@
+import io
+import time
+
+import pytest
+
+from megarl.config.schema import MonitorConfig
+from megarl.monitor.console import Console
+from megarl.monitor.monitor import Monitor
+from megarl.monitor.samples import Example
+from megarl.runfolder import RunFolder
+
+METRICS = {
+    "rollout/reward": 0.25,
+    "rollout/signal": 0.0,
+    "train/logprob_gap_max": 2e-6,
+    "rollout/staleness_max": 1,
+}
+
+
+@pytest.fixture
+def shown():
+    return io.StringIO()
+
+
+@pytest.fixture
+def monitor(shown, tmp_path):
+    return Monitor(MonitorConfig(stall_seconds=0.2), RunFolder(str(tmp_path)), Console(shown, steps=20))
+
+
+def step(monitor, number, examples=(), **changes):
+    for name in ("wait", "train", "sync"):
+        with monitor.phase(name):
+            pass
+    monitor.trained(number, METRICS | changes, examples)
+
+
+def test_a_step_is_one_line(monitor, shown):
+    step(monitor, 2)
+    assert shown.getvalue().startswith("step  2/20  reward 0.250  gap 2.0e-06  stale 1  wait ")
+    assert shown.getvalue().count("\n") == 1
+
+
+def test_a_models_text_stays_text(monitor, shown):
+    step(monitor, 1, [Example("[bold]a[/] :smile:", "\x1b[2J\r\n\u202e[/x]", 1.0, False)])
+    assert shown.getvalue().splitlines()[1] == r"    1.00  [bold]a[/] :smile:  ->  \x1b[2J\r\n\u202e[/x]"
+
+
+def test_steps_on_end_with_no_signal_get_a_warning(monitor, shown):
+    for number in range(1, 20):
+        step(monitor, number, **{"rollout/signal": float(number == 10)})
+    assert "warning" not in shown.getvalue()
+    step(monitor, 20)
+    assert "warning: for 10 steps" in shown.getvalue()
+
+
+@pytest.mark.timeout(60)
+def test_a_stalled_run_says_what_it_waits_for(monitor, shown):
+    monitor.detail = "0 of 2 servers up"
+    with monitor.phase("wait"):
+        while not shown.getvalue():
+            time.sleep(0.05)
+    assert "still waiting for rollouts after" in shown.getvalue()
+    assert "(0 of 2 servers up)" in shown.getvalue()

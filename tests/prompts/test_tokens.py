@@ -1,0 +1,40 @@
+import pytest
+from tokenizers import processors
+
+from megarl.errors import MegarlError
+from megarl.prompts.files import Prompt
+from megarl.prompts.tokens import Tokenizer
+from tests.support.models import make_tokenizer
+
+TEMPLATE = "<pad>{% for m in messages %}{{ m.content }}{% endfor %}{% if add_generation_prompt %}={% endif %}"
+
+
+def tokenizer(folder, template=None, vocab_size=101):
+    """It starts each text with token 0, as many do with their BOS."""
+    made = make_tokenizer(101)
+    made.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        "<pad> $A", special_tokens=[("<pad>", 0)]
+    )
+    made.chat_template = template
+    made.save_pretrained(folder)
+    (folder / "generation_config.json").write_text('{"eos_token_id": [5, 6]}')
+    return Tokenizer(folder, vocab_size)
+
+
+def test_text_and_messages_go_through_the_template_with_one_first_token(tmp_path):
+    chat = tokenizer(tmp_path, TEMPLATE)
+    for content in ("01", [{"role": "user", "content": "01"}]):
+        assert chat.encode(Prompt(0, content, {})) == [0, 3, 4, 2]
+    assert chat.stop_ids == {1, 5, 6}
+
+
+def test_without_a_template_text_is_taken_as_it_is_and_messages_are_refused(tmp_path):
+    plain = tokenizer(tmp_path)
+    assert plain.encode(Prompt(0, "01", {})) == [0, 3, 4]
+    with pytest.raises(MegarlError, match="no chat template"):
+        plain.encode(Prompt(0, [{"role": "user", "content": "01"}], {}))
+
+
+def test_a_token_beyond_the_vocabulary_never_reaches_a_server(tmp_path):
+    with pytest.raises(MegarlError, match="prompt 'p' has token 4, but the model has only 4"):
+        tokenizer(tmp_path, vocab_size=4).encode(Prompt("p", "01", {}))
