@@ -4,6 +4,7 @@ import math
 import time
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from megarl.boxes import Shard
 from megarl.config.schema import Config
 from megarl.errors import ConfigError
 from megarl.learner import passes
+from megarl.learner.checkpoint import Checkpointer
 from megarl.learner.head import Head
 from megarl.learner.inputs import Inputs, prepare
 from megarl.learner.loss_scale import LossScale
@@ -54,6 +56,7 @@ class Learner:
         self._reference = [chunk.requires_grad_(False).eval() for chunk in reference]
         self._head = Head(config, architecture)
         self._meter = Meter(architecture, config.learner.peak_tflops, self._device)
+        self._checkpointer = Checkpointer(self._chunks, self._optimizer, config)
 
     def shards(self) -> list[Shard]:
         """Live views of this rank's weights and persistent buffers: the same boxes on every call."""
@@ -86,6 +89,21 @@ class Learner:
         if self._config.model.dtype == "float16":
             metrics["train/loss_scale"] = scale
         return metrics | self._meter.metrics(batch, time.perf_counter() - start)
+
+    def save(self, folder: Path, background: bool = False) -> None:
+        """Write the weights and the optimizer into an existing folder.
+
+        With `background` training may go on at once, and the folder is whole when `finish_save` says so.
+        """
+        self._checkpointer.save(folder, background)
+
+    def finish_save(self, block: bool) -> bool:
+        """Whether all saves are complete. All ranks get the same answer."""
+        return self._checkpointer.finish(block)
+
+    def load(self, folder: Path) -> None:
+        """Continue from what `save` wrote, under this or any other parallel layout."""
+        self._checkpointer.load(folder)
 
     def _prepare(self, update: Update, first: bool) -> list[Inputs]:
         """An update's micro-batches, with the logprobs that must be known before any weight changes."""

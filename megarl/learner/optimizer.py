@@ -90,6 +90,19 @@ class Optimizer:
             if model.ddp_config.overlap_param_gather:
                 model.start_param_sync(force_sync=True)
 
+    def restart_at(self, progress: Progress) -> None:
+        """Make room for Adam's state after so many updates. The caller then fills it, and the weights."""
+        self.progress = progress
+        for part in self.parts:
+            if not progress.updates:
+                part.optimizer.state.clear()
+            elif self._config.offload:
+                part.optimizer.dummy_step()
+            else:
+                part.init_state_fn(part.optimizer, part.config)
+            for adam in part.optimizer.sub_optimizers if self._config.offload else [part.optimizer]:
+                _set_count(adam, progress.updates)
+
     def _apply(self, factor: float, lr: float) -> None:
         if factor != 1:
             owned = _runs(weight.grad for part in self.parts for weight in part.get_parameters())
@@ -114,6 +127,15 @@ class Optimizer:
             )
         if self._scaled:
             progress.scaler.after_update(skipped, self._config.loss_scale)
+
+
+def _set_count(adam: torch.optim.Optimizer, updates: int) -> None:
+    if isinstance(adam, torch.optim.AdamW):
+        for weight, state in adam.state.items():
+            state["step"] = torch.tensor(float(updates), device=weight.device)
+    else:  # Transformer Engine's counts by group
+        for group in adam.param_groups:
+            group["step"] = updates
 
 
 def _runs(views: Iterable[Tensor]) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """Configs and batches for the learner's tests, and the code that each rank runs. It imports no Megatron."""
 
-from dataclasses import dataclass, field
+import functools
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -35,12 +36,12 @@ def make_config(folder, **sections):
     )
 
 
-def make_trajectories(reference, architecture, *, seed=0, replay=True, lengths=LENGTHS, noise=0.3):
+def make_trajectories(reference, architecture, *, seed=0, replay=True, lengths=LENGTHS, noise=0.3, share=0.6):
     """Ragged masks, one sequence with no loss, random routes, and ratios on both sides of the clip."""
     rng, trajectories = np.random.default_rng(seed), []
     experts = [expert for expert in range(architecture.num_experts) if expert != IDLE_EXPERT]
     for index, n in enumerate(lengths):
-        mask = (rng.random(n) < 0.6) & (np.arange(n) >= n // 3) | (np.arange(n) == n - 1)
+        mask = (rng.random(n) < share) & (np.arange(n) >= n // 3) | (np.arange(n) == n - 1)
         mask &= (np.arange(n) > 0) & (index != 5)
         routes = None
         if replay and experts:
@@ -61,6 +62,14 @@ def make_trajectories(reference, architecture, *, seed=0, replay=True, lengths=L
         trajectory.logprobs[1:] = (exact + noise * rng.normal(size=n - 1)) * mask[1:]
         trajectories.append(trajectory)
     return trajectories
+
+
+def make_batches(folder, steps, updates=1, **options):
+    """Each with its own tokens and routes."""
+    from tests.support.reference import Reference
+
+    make = functools.partial(make_trajectories, Reference(folder), read_architecture(folder), **options)
+    return [[make(seed=step * updates + i) for i in range(updates)] for step in range(steps)]
 
 
 def pack(trajectories, layers):
@@ -93,7 +102,6 @@ class Job:
     shares: tuple = ()  # the data rank of each sequence; by default they take turns
     resume: Path | None = None
     save: Path | None = None
-    options: dict = field(default_factory=dict)  # of `Learner.save`
 
     def batch(self, updates, learner):
         return Batch([self._update(trajectories, learner) for trajectories in updates])
@@ -142,8 +150,7 @@ def train(job):
         learner.load(job.resume)
     metrics = [learner.step(job.batch(updates, learner), i + 1) for i, updates in enumerate(job.batches)]
     if job.save:
-        learner.save(job.save, **job.options)
-        learner.finish_save(block=True)
+        learner.save(job.save)
     return metrics, snapshot(learner)
 
 
@@ -165,6 +172,13 @@ def run(job, ranks):
     results = run_ranks(ranks, train, job, device=job.config.run.device)
     np.testing.assert_equal([metrics for metrics, _ in results], [results[0][0]] * ranks)
     return results[0][0], assemble([weights for _, weights in results], job.config)
+
+
+def change(weights, config):
+    """What training added to the weights as they were loaded."""
+    dtype = getattr(torch, config.model.dtype)
+    loaded = {name: x if "correction_bias" in name else x.to(dtype) for name, x in stored(config).items()}
+    return {name: tensor - loaded[name] for name, tensor in weights.items()}
 
 
 def worst(got, expected):

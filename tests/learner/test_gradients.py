@@ -1,13 +1,13 @@
 """One gradient, whatever the family, layout, packing or loss: that of a single transformers process."""
 
 import math
+from fnmatch import fnmatch
 
 import pytest
-import torch
 
 from megarl.models import read_architecture
 from megarl.models.layout import fewest_ranks
-from tests.learner.cases import GAIN, Job, make_config, make_trajectories, run, stored, worst
+from tests.learner.cases import GAIN, Job, change, make_config, make_trajectories, run, worst
 from tests.support.models import FAMILIES
 from tests.support.reference import Reference
 
@@ -24,9 +24,7 @@ def check(folder, *, dp=1, tolerance=1e-5, data=None, packing=None, frozen=lambd
     [metrics], weights = run(
         Job(config, [[trajectories]], **packing or {}), dp * fewest_ranks(config.parallel)
     )
-    dtype = getattr(torch, config.model.dtype)
-    before = {name: x if "correction_bias" in name else x.to(dtype) for name, x in stored(config).items()}
-    error, name = worst({name: (before[name] - weights[name]) / GAIN for name in weights}, expected)
+    error, name = worst({name: x / -GAIN for name, x in change(weights, config).items()}, expected)
     print(f"gradient error {error:.1e}")
     assert error < tolerance, name
     norm = math.sqrt(sum(x.double().square().sum() for x in expected.values()))
@@ -94,15 +92,16 @@ def test_a_rank_with_little_or_no_work(model, shares):
 
 
 def test_a_context_rank_without_loss_tokens(model):
-    # Rank 1 holds positions 1 and 2 of 4: here only padding.
-    check(model("mixtral"), parallel={"cp": 2}, data={"lengths": (2, 2)}, algorithm={"loss": "gspo"})
+    # Only last tokens carry loss, and a sequence's last quarter is rank 0's.
+    data = {"lengths": (9, 5), "share": 0.0}
+    check(model("mixtral"), parallel={"cp": 2}, data=data, algorithm={"loss": "gspo"})
 
 
 @pytest.mark.parametrize(
     "algorithm",
     [
         {"clip_high": 0.28, "dual_clip": 1.3, "aggregation": "seq-mean-token-sum-norm"},
-        {"loss": "gspo", "clip": 0.1, "aggregation": "seq-mean-token-mean"},
+        {"loss": "gspo", "clip": 0.02, "aggregation": "seq-mean-token-mean"},
         {"loss": "cispo", "aggregation": "seq-mean-token-sum"},
         {"proximal": "learner", "importance": {"mode": "truncate", "high": 1.2}},
         {"proximal": "learner", "importance": {"mode": "mask", "low": 0.8, "high": 1.2}},
@@ -139,8 +138,6 @@ def test_variants_of_a_family(model, family, overrides):
     ids=["ends", "experts", "stage"],
 )
 def test_frozen_weights_stay_and_the_rest_learn(model, patterns, parallel):
-    from fnmatch import fnmatch
-
     def frozen(name):
         return any(fnmatch(name, pattern) for pattern in patterns)
 

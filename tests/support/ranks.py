@@ -80,5 +80,4 @@ def _rank(rank, count, device, timeout, folder, function, args):
         error.add_note(f"On rank {rank}: {traceback.format_exc()}")
         (folder / f"{rank}.partial").write_bytes(pickle.dumps(error))
         (folder / f"{rank}.partial").rename(folder / f"{rank}.error")
-        os._exit(1)
-    os._exit(0)
+        raise SystemExit(1) from None

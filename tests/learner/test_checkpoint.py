@@ -1,0 +1,119 @@
+import importlib.util
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.distributed.checkpoint import FileSystemReader
+
+from megarl.errors import MegarlError
+from megarl.models import read_architecture
+from tests.learner.cases import (
+    GENTLE,
+    Job,
+    change,
+    make_batches,
+    make_config,
+    make_learner,
+    run,
+    snapshot,
+    worst,
+)
+from tests.support.ranks import run_ranks
+
+pytestmark = pytest.mark.engines
+SCHEDULE = GENTLE | {"warmup_steps": 1, "decay": "cosine", "loss_scale": {"initial": 256.0, "window": 3}}
+HAS_BACKGROUND = importlib.util.find_spec("nvidia_resiliency_ext") is not None
+
+
+def make_job(folder, **sections):
+    config = make_config(folder, run={"steps": 4}, optimizer=SCHEDULE, **sections)
+    return Job(config, make_batches(folder, steps=4))
+
+
+def without_times(metrics):
+    return [{key: value for key, value in step.items() if key.startswith("train/")} for step in metrics]
+
+
+@pytest.mark.parametrize(("dtype", "stop"), [("float32", 2), ("float16", 2), ("bfloat16", 0)])
+def test_a_resumed_run_continues_bit_for_bit(model, tmp_path, dtype, stop):
+    sections = {"model": {"dtype": dtype}, "parallel": {"ep": 2}, "algorithm": {"kl_coef": 0.1}}
+    job = make_job(model("glm4_moe", num_hidden_layers=2), **sections)
+    metrics, weights = run(job, 2)
+    run(replace(job, batches=job.batches[:stop], save=tmp_path), 2)
+    resumed_metrics, resumed = run(replace(job, batches=job.batches[stop:], resume=tmp_path), 2)
+    assert without_times(resumed_metrics) == without_times(metrics[stop:])
+    torch.testing.assert_close(resumed, weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "freeze", "saved", "loaded"),
+    [
+        ("deepseek_v3", [], {"tp": 2, "ep": 2}, {"pp": 2, "vpp": 2}),
+        ("granitemoe", [], {"pp": 2}, {"tp": 2, "etp": 2}),  # tied, and the vocabulary gains padding
+        ("qwen3_moe", ["*.embed_tokens.*", "model.layers.[01].*"], {"pp": 2}, {}),
+    ],
+    ids=["experts", "tied", "frozen-stage"],
+)
+def test_a_run_continues_under_another_layout(model, tmp_path, family, freeze, saved, loaded):
+    first, second = (
+        make_job(model(family), parallel=each, learner={"freeze": freeze}) for each in (saved, loaded)
+    )
+    _, weights = run(first, 2)
+    run(replace(first, batches=first.batches[:2], save=tmp_path), 2)
+    _, resumed = run(replace(second, batches=second.batches[2:], resume=tmp_path), 2)
+    error, name = worst(change(resumed, first.config), change(weights, first.config))
+    assert error < 1e-3, name
+    keys = FileSystemReader(tmp_path).read_metadata().state_dict_metadata.keys()
+    model_keys = {key for key in keys if not key.startswith(("optimizer.", "common_state"))}
+    assert model_keys == read_architecture(model(family)).megatron_tensors.keys()
+
+
+def errors_of_damaged_checkpoints(job, folder):
+    learner = make_learner(job.config)
+    learner.step(job.batch(job.batches[0], learner), 1)
+    learner.save(folder)
+    file, messages = folder / "learner.json", []
+    values = json.loads(file.read_text())
+    frozen = values["settings"] | {"learner.freeze": ["lm_head.weight"]}
+    (data,) = folder.glob("*.distcp")
+    data.write_bytes(data.read_bytes()[:1000])
+    for text in ("{", *map(json.dumps, (values | {"version": 2}, values | {"settings": frozen}, values))):
+        file.write_text(text)
+        with pytest.raises(MegarlError) as caught:
+            learner.load(folder)
+        messages.append(str(caught.value))
+    return messages
+
+
+def test_a_damaged_or_foreign_checkpoint_is_named(model, tmp_path):
+    [messages] = run_ranks(1, errors_of_damaged_checkpoints, make_job(model("qwen3")), tmp_path)
+    causes = ["cannot read", "version 2", "saved with learner.freeze", "cannot load the checkpoint"]
+    for message, cause in zip(messages, causes, strict=True):
+        assert cause in message and str(tmp_path) in message
+
+
+def train_while_saving(job, folder):
+    learner = make_learner(job.config)
+    batches = [job.batch(updates, learner) for updates in job.batches]
+    learner.step(batches[0], 1)
+    learner.save(folder, background=True)
+    learner.step(batches[1], 2)
+    unbroken = snapshot(learner)
+    assert learner.finish_save(block=True)
+    learner.load(folder)
+    learner.step(batches[1], 2)
+    return all((a == b).all() for (_, a), (_, b) in zip(unbroken, snapshot(learner), strict=True))
+
+
+@pytest.mark.skipif(not HAS_BACKGROUND, reason="needs nvidia-resiliency-ext")
+def test_a_background_save_holds_the_state_at_its_start(model, tmp_path):
+    job = make_job(model("qwen3_moe"), parallel={"ep": 2})
+    assert run_ranks(2, train_while_saving, job, tmp_path) == [True, True]
+
+
+@pytest.mark.skipif(HAS_BACKGROUND, reason="needs nvidia-resiliency-ext to be missing")
+def test_a_background_save_names_the_package_it_lacks(model, tmp_path):
+    with pytest.raises(MegarlError, match="nvidia-resiliency-ext"):
+        run_ranks(1, train_while_saving, make_job(model("qwen3")), tmp_path)
+    assert not list(tmp_path.iterdir())
