@@ -29,6 +29,7 @@ class Catalog:
     layouts: dict[str, Layout] = field(default_factory=dict)
     scales: dict[str, StoredTensor] = field(default_factory=dict)
     block: tuple[int, ...] = ()  # the elements that share a scale
+    dequantised: str = "bfloat16"  # the type that FP8 tensors stand for
 
 
 def read_catalog(folder: Path, architecture: Architecture) -> Catalog:
@@ -81,7 +82,9 @@ def _check(key: str, tensor: StoredTensor, shape: tuple[int, ...], catalog: Cata
 
 def _separate_scales(catalog: Catalog, folder: Path) -> None:
     """DeepSeek's format: beside an FP8 `weight`, `weight_scale_inv` has a factor for each block of it."""
-    settings = json.loads((folder / "config.json").read_bytes()).get("quantization_config") or {}
+    file = folder / "config.json"  # a conversion is verified before it has one
+    config = json.loads(file.read_bytes()) if file.exists() else {}
+    settings = config.get("quantization_config") or {}
     quantised = [key for key, tensor in catalog.tensors.items() if tensor.dtype == FP8]
     block = settings.get("weight_block_size") if isinstance(settings, dict) else None
     valid = isinstance(block, list) and len(block) == 2 and all(type(n) is int and n > 0 for n in block)
@@ -91,6 +94,8 @@ def _separate_scales(catalog: Catalog, folder: Path) -> None:
             "(`quant_method: fp8` with `weight_block_size`), the only quantisation supported"
         )
     catalog.block = tuple(block or ())
+    if (named := config.get("dtype") or config.get("torch_dtype")) in FLOATS:
+        catalog.dequantised = named
     for key in quantised:
         tensor, scale = catalog.tensors[key], catalog.tensors.pop(key + _SCALE, None)
         blocks = (math.ceil(n / size) for n, size in zip(tensor.shape[-2:], catalog.block, strict=False))

@@ -15,15 +15,13 @@ from megarl.errors import MegarlError
 from megarl.models import Architecture
 from megarl.weights.atomic import write_atomically
 from megarl.weights.formats import safetensors
-from megarl.weights.formats.safetensors import ITEMSIZE, Entry
+from megarl.weights.formats.safetensors import BUCKETS_PER_FILE, ITEMSIZE, Entry
 from megarl.weights.gather import Gather
 from megarl.weights.packing import raw_bytes
 from megarl.weights.plan import buckets, split
 from megarl.weights.ranks import HEAD, Inventory, Ranks
 from megarl.weights.source import copy_assets
 from megarl.weights.stored import StoredWeights
-
-_BUCKETS_PER_FILE = 16
 
 
 def export_model(
@@ -65,7 +63,7 @@ class FolderWriter:
             # A tied head in the source is a copy of the embedding before training.
             carried = {name: shape for name, shape in untrained.catalog.untrained.items() if name != HEAD}
             entries += [Entry(name, untrained.dtype(name), shape) for name, shape in carried.items()]
-        self._files = safetensors.lay_out(entries, _BUCKETS_PER_FILE * bucket_bytes)
+        self._files = safetensors.lay_out(entries, BUCKETS_PER_FILE * bucket_bytes)
         self._mine = list(self._files)[ranks.rank :: ranks.size]
         wanted: dict[int, list[list[Box]]] = defaultdict(list)
         for number, entries in enumerate(self._files.values()):

@@ -10,6 +10,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
+    """The tensor's own memory if it is contiguous and on the CPU, and otherwise a copy."""
     return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 

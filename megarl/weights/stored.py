@@ -1,12 +1,10 @@
 """Weights on disk as a holder of boxes."""
 
-import io
-import json
 import math
 import mmap
 from collections.abc import Iterable
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 
@@ -14,7 +12,9 @@ from megarl.boxes import Box, Shard
 from megarl.errors import MegarlError
 from megarl.models import Architecture
 from megarl.weights.catalog import read_catalog
-from megarl.weights.formats.chunks import FLOATS, Chunk
+from megarl.weights.formats.chunks import Chunk, check_length
+from megarl.weights.formats.torch_dist import data_offset
+from megarl.weights.packing import raw_bytes
 from megarl.weights.plan import Holdings, Planner
 
 _PIECE = 1 << 21  # elements that are mapped at a time, since mapped pages count as resident memory
@@ -31,30 +31,32 @@ class StoredWeights:
     def __init__(self, folder: Path, architecture: Architecture) -> None:
         self.catalog = read_catalog(folder, architecture)
         self.shapes = architecture.hf_shapes | self.catalog.untrained
-        config = json.loads((folder / "config.json").read_bytes())
-        named = config.get("dtype") or config.get("torch_dtype")
-        self._dequantised = named if named in FLOATS else "bfloat16"
         self._opened: dict[str, _Opened] = {}
         self._data_offsets: dict[Chunk, int] = {}
 
     def dtype(self, name: str) -> str:
         key = self.catalog.places[name]
-        return self._dequantised if key in self.catalog.scales else self.catalog.tensors[key].dtype
+        return self.catalog.dequantised if key in self.catalog.scales else self.catalog.tensors[key].dtype
 
     @torch.no_grad()
     def fill(self, shards: Iterable[Shard]) -> None:
-        for shard in shards:
+        for shard in (shard for shard in shards if shard.box.numel):
             key = self.catalog.places[shard.box.name]
             if key not in self._opened:
                 self._opened[key] = self._open(key, shard.box.name)
             opened = self._opened[key]
             for piece in Planner(opened.holdings).pieces(shard.box, _PIECE):
                 stored, chunk = opened.shards[piece.source]
-                place = stored.part(piece.box)
-                values = _mapped(chunk.file, self._data_offset(chunk), place)
-                if key in self.catalog.scales:
-                    values = values.float().mul_(self._scales(key, place))
-                shard.part(piece.box).copy_(values)
+                self._read(key, chunk, stored.part(piece.box), shard.part(piece.box))
+
+    def _read(self, key: str, chunk: Chunk, place: torch.Tensor, target: torch.Tensor) -> None:
+        offset = self._data_offset(chunk, place.itemsize)
+        if target.is_cpu and target.dtype == place.dtype and target.is_contiguous() and place.is_contiguous():
+            _read_into(target, chunk.file, offset + int(place.storage_offset()) * place.itemsize)
+        elif key in self.catalog.scales:
+            target.copy_(_mapped(chunk.file, offset, place).float().mul_(self._scales(key, place)))
+        else:
+            target.copy_(_mapped(chunk.file, offset, place))
 
     def _open(self, key: str, name: str) -> _Opened:
         tensor, layout = self.catalog.tensors[key], self.catalog.layouts.get(key)
@@ -65,11 +67,11 @@ class StoredWeights:
             shards += [(shard, chunk) for shard in (layout.cut(chunk.start, view) if layout else whole)]
         return _Opened(Holdings([[shard.box for shard, _ in shards]]), shards)
 
-    def _data_offset(self, chunk: Chunk) -> int:
+    def _data_offset(self, chunk: Chunk, itemsize: int) -> int:
         if not self.catalog.megatron:
             return chunk.offset
         if chunk not in self._data_offsets:
-            self._data_offsets[chunk] = chunk.offset + _offset_in_archive(chunk)
+            self._data_offsets[chunk] = data_offset(chunk, itemsize)
         return self._data_offsets[chunk]
 
     def _scales(self, key: str, place: torch.Tensor) -> torch.Tensor:
@@ -101,31 +103,11 @@ def _mapped(file: Path, offset: int, place: torch.Tensor) -> torch.Tensor:
     return flat.as_strided(place.shape, place.stride())
 
 
-def _offset_in_archive(chunk: Chunk) -> int:
+def _read_into(target: torch.Tensor, file: Path, offset: int) -> None:
     try:
-        with chunk.file.open("rb", buffering=0) as stream:
-            window = cast(BinaryIO, _Window(stream, chunk))
-            tensor = torch.load(window, map_location="meta", weights_only=True)
-        if not tensor.is_contiguous() or tensor.numel() != math.prod(chunk.shape):
-            raise ValueError(f"it does not hold a contiguous tensor of the shape {list(chunk.shape)}")
-        return tensor.untyped_storage()._checkpoint_offset + tensor.storage_offset() * tensor.itemsize
-    except Exception as error:  # a damaged archive can raise almost anything
-        reason = str(error).partition("\n")[0]
-        raise MegarlError(f"{chunk.file}: the chunk at byte {chunk.offset:,} is damaged: {reason}") from error
-
-
-class _Window(io.RawIOBase):
-    """A chunk's bytes as a file of their own."""
-
-    def __init__(self, stream: io.FileIO, chunk: Chunk) -> None:
-        self._stream, self._chunk, self._at = stream, chunk, 0
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._chunk.length)[whence]
-        return self._at
-
-    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
-        self._stream.seek(self._chunk.offset + self._at)
-        count = self._stream.readinto(memoryview(buffer)[: max(self._chunk.length - self._at, 0)])
-        self._at += count
-        return count
+        with file.open("rb") as stream:
+            stream.seek(offset)
+            count = stream.readinto(raw_bytes(target))
+    except OSError as error:
+        raise MegarlError(f"cannot read {file}: {error}") from error
+    check_length(file, offset + count, offset + target.nbytes)

@@ -17,6 +17,7 @@ from megarl.weights.plan import buckets
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
+BUCKETS_PER_FILE = 16
 _LONGEST_HEADER = 100_000_000  # the format's own limit
 _DTYPES = {
     "F64": ("float64", 8),

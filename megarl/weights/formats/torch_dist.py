@@ -1,9 +1,12 @@
-"""Reading the table of contents of a Megatron `torch_dist` checkpoint, without torch."""
+"""Finding the tensors in a Megatron `torch_dist` checkpoint, without torch."""
 
+import io
 import math
 import pickle
+import struct
+import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from megarl.errors import MegarlError
 from megarl.weights.formats.chunks import Chunk, StoredTensor, check_length, checked_size
@@ -37,6 +40,35 @@ def read_tensors(folder: Path, prefixes: tuple[str, ...]) -> dict[str, StoredTen
     return tensors
 
 
+def data_offset(chunk: Chunk, itemsize: int) -> int:
+    """Where in its file a chunk's elements begin. `torch.load` would read them all to tell."""
+    try:
+        with chunk.file.open("rb") as stream:
+            window = _Window(stream, chunk)
+            records = {info.filename.partition("/")[2]: info for info in zipfile.ZipFile(window).infolist()}
+            window.seek(_record_offset(window, records["data.pkl"]))
+            description = io.BytesIO(window.read(records["data.pkl"].file_size))
+            (_, _, storage, *_), first, shape, strides, *_ = _InertUnpickler(description).load().arguments
+            data = records[f"data/{storage}"]
+            offset = _record_offset(window, data)
+        rows = [
+            (n, stride == math.prod(shape[i + 1 :]))
+            for i, (n, stride) in enumerate(zip(shape, strides, strict=True))
+        ]
+        if math.prod(shape) != math.prod(chunk.shape) or not all(n == 1 or dense for n, dense in rows):
+            raise ValueError(f"it is not a contiguous tensor of the shape {list(chunk.shape)}")
+        if data.compress_type != zipfile.ZIP_STORED or data.file_size < (first + math.prod(shape)) * itemsize:
+            raise ValueError("its data is compressed or too short")
+    except Exception as error:  # a damaged archive can raise almost anything
+        raise MegarlError(f"{chunk.file}: cannot read the chunk at byte {chunk.offset:,}: {error}") from error
+    return chunk.offset + offset + first * itemsize
+
+
+def _record_offset(window: "_Window", record: zipfile.ZipInfo) -> int:
+    window.seek(record.header_offset + 26)  # a zip record's header ends with the lengths of two more fields
+    return record.header_offset + 30 + sum(struct.unpack("<HH", window.read(4)))
+
+
 def _tensors(metadata: dict[str, Any], folder: Path, prefixes: tuple[str, ...]) -> dict[str, StoredTensor]:
     places = {
         (index.state["fqn"], index.state.get("offset")): place.state
@@ -57,12 +89,12 @@ def _tensors(metadata: dict[str, Any], folder: Path, prefixes: tuple[str, ...]) 
 
 
 class _Inert:
-    """Stands in for an object of any class, and only keeps its state."""
+    """Stands in for an object of any class, and only keeps its arguments and state."""
 
     state: Any = {}
 
-    def __init__(self, *_: object) -> None:
-        pass
+    def __init__(self, *arguments: object) -> None:
+        self.arguments = arguments
 
     def __setstate__(self, state: object) -> None:
         self.state = state
@@ -75,9 +107,29 @@ class _Inert:
 
 
 class _InertUnpickler(pickle.Unpickler):
-    """The metadata is a pickle. This imports and calls nothing that it names."""
+    """Imports and calls nothing that a pickle names, so a checkpoint from anywhere is safe to read."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and name == "Size":
             return tuple
         return name if module == "torch" and name in ITEMSIZE else _Inert
+
+    def persistent_load(self, identity: object) -> object:
+        return identity
+
+
+class _Window:
+    """A chunk's bytes as a file of their own."""
+
+    def __init__(self, stream: BinaryIO, chunk: Chunk) -> None:
+        self._stream, self._begin, self._length = stream, chunk.offset, chunk.length
+
+    def tell(self) -> int:
+        return self._stream.tell() - self._begin
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        return self._stream.seek(self._begin + offset + (0, self.tell(), self._length)[whence]) - self._begin
+
+    def read(self, count: int = -1, /) -> bytes:
+        left = max(self._length - self.tell(), 0)
+        return self._stream.read(left if count < 0 else min(count, left))

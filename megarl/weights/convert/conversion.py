@@ -1,0 +1,145 @@
+"""A conversion that can be interrupted and shared: files appear one by one, and config.json last."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, Protocol
+
+from rich.progress import Progress
+
+from megarl.errors import MegarlError
+from megarl.models import read_architecture
+from megarl.weights.atomic import UNFINISHED, atomic_file, remove_drafts, write_atomically
+from megarl.weights.convert.compare import compare
+from megarl.weights.convert.to_hf import HuggingFaceFiles
+from megarl.weights.convert.to_megatron import MegatronFiles
+from megarl.weights.formats.chunks import FLOATS
+from megarl.weights.plan import some
+from megarl.weights.source import CONFIG, CONVERSION, copy_assets
+from megarl.weights.stored import StoredWeights
+
+_FORMAT = 1
+
+
+class Files(Protocol):
+    """The result's weight files. Their names and contents follow from the source and the options alone."""
+
+    kind: str
+    sizes: dict[str, int]
+
+    def write(self, name: str, stream: BinaryIO) -> Iterator[int]:
+        """Yields the bytes as they are written."""
+
+    def index(self, folder: Path) -> dict[str, bytes]:
+        """The small files that tie the weight files together, once those are all in `folder`."""
+
+
+class Conversion:
+    def __init__(self, source: Path, dest: Path, bucket_bytes: int, dtype: str | None) -> None:
+        self._source, self._dest, self._bucket_bytes, self._dtype = source, dest, bucket_bytes, dtype
+        self._architecture = architecture = read_architecture(source)
+        self._weights = weights = StoredWeights(source, architecture)
+        dtypes = {name: weights.dtype(name) for name in weights.shapes}
+        if dtype:
+            dtypes |= {name: dtype for name in dtypes if dtypes[name] in FLOATS and not _needs_float32(name)}
+        self._files: Files = (
+            HuggingFaceFiles(weights, dtypes, bucket_bytes)
+            if weights.catalog.megatron
+            else MegatronFiles(weights, dtypes, bucket_bytes, architecture)
+        )
+
+    def run(self, bar: Progress, task: int, tasks: int, verify: bool) -> list[str]:
+        """Write this task's share of the files. Whoever finds them all there finishes. Returns a report."""
+        dest, sizes = self._dest, self._files.sizes
+        try:
+            self._claim(may_be_finished=verify or tasks > 1)
+            self._write([name for name in list(sizes)[task::tasks] if not (dest / name).exists()], bar)
+            if missing := [name for name in sizes if not (dest / name).exists()]:
+                return [
+                    f"Part {task}/{tasks} is done. {dest} still lacks {len(missing)} files from other parts."
+                ]
+            self._finish(bar, verify)
+        except OSError as error:
+            raise MegarlError(f"cannot write {dest}: {error}. The same command again resumes") from error
+        return self._report(verify)
+
+    def _claim(self, may_be_finished: bool) -> None:
+        dest, record = self._dest, self._record()
+        dest.mkdir(parents=True, exist_ok=True)
+        found = sorted(file.name for file in dest.iterdir() if not file.name.endswith(UNFINISHED))
+        if not found:
+            write_atomically(dest / CONVERSION, record)
+        elif CONVERSION not in found or (CONFIG in found and not may_be_finished):
+            raise MegarlError(f"{dest} is not empty: it holds {some(found)}")
+        elif (dest / CONVERSION).read_bytes() != record:
+            raise MegarlError(
+                f"{dest} is not empty: it holds a conversion of other files, or with other options. "
+                f"Remove it, or give the options in its {CONVERSION}"
+            )
+
+    def _record(self) -> bytes:
+        tensors = self._weights.catalog.tensors.values()
+        files = sorted(
+            {chunk.file for tensor in tensors for chunk in tensor.chunks} | {self._source / CONFIG}
+        )
+        stamps = [(file.name, file.stat().st_size, int(file.stat().st_mtime)) for file in files]
+        record = {
+            "format": _FORMAT,
+            "source": hashlib.sha256(json.dumps(stamps).encode()).hexdigest(),
+            "bucket_mb": self._bucket_bytes / 2**20,
+            "dtype": self._dtype,
+            "untrained": sorted(self._weights.catalog.untrained),
+        }
+        return json.dumps(record, indent=2).encode() + b"\n"
+
+    def _write(self, names: list[str], bar: Progress) -> None:
+        row = bar.add_task(
+            "Converting", total=sum(self._files.sizes[name] for name in names), visible=bool(names)
+        )
+        for name in names:
+            remove_drafts(self._dest / name)
+            with atomic_file(self._dest / name) as stream:
+                for nbytes in self._files.write(name, stream):
+                    bar.advance(row, nbytes)
+
+    def _finish(self, bar: Progress, verify: bool) -> None:
+        dest, finished = self._dest, (self._dest / CONFIG).exists()
+        index = {} if finished else self._files.index(dest)
+        for name, content in index.items():
+            write_atomically(dest / name, content)
+        if verify:
+            row = bar.add_task("Verifying", total=sum(self._files.sizes.values()))
+            try:
+                for nbytes in compare(
+                    self._weights, StoredWeights(dest, self._architecture), self._bucket_bytes
+                ):
+                    bar.advance(row, nbytes)
+            except MegarlError as error:
+                for name in index:  # or Megatron would take it for complete
+                    (dest / name).unlink(missing_ok=True)
+                raise MegarlError(
+                    f"{dest} failed verification: {error}. Remove it and convert again"
+                ) from None
+        if not finished:
+            copy_assets(self._source, dest, dtype=self._dtype)
+
+    def _report(self, verified: bool) -> list[str]:
+        catalog, size = self._weights.catalog, sum(self._files.sizes.values())
+        lines = [f"{self._dest} is {self._files.kind} of {size / 1e6:,.1f} MB."]
+        if catalog.scales:
+            lines.append(f"Dequantised {len(catalog.scales)} tensors from FP8.")
+        if catalog.untrained:
+            names = some(sorted(catalog.untrained))
+            lines.append(f"Carried along, though megarl does not train them: {names} (see {CONVERSION}).")
+        extra_layer = f"model.layers.{self._architecture.num_layers}."
+        if self._architecture.mtp_layers and not any(
+            name.startswith(extra_layer) for name in catalog.untrained
+        ):
+            lines.append(f"{CONFIG} names layers for multi-token prediction, which the source does not hold.")
+        return [*lines, "Every tensor equals the source's."] if verified else lines
+
+
+def _needs_float32(name: str) -> bool:
+    """By name and not by the architecture's tables, since the layers that are not trained have these too."""
+    return name.endswith(("e_score_correction_bias", "inv_freq"))

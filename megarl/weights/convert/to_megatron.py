@@ -1,0 +1,113 @@
+"""Writing a torch_dist checkpoint. torch's own writer wants all of a rank's tensors in memory at once."""
+
+import functools
+import io
+import json
+import pickle
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import torch
+from torch.distributed.checkpoint import metadata as dcp
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+from megarl.boxes import Box, Shard
+from megarl.models import Architecture
+from megarl.weights.convert.buffer import Buffer
+from megarl.weights.formats.safetensors import BUCKETS_PER_FILE, ITEMSIZE, Entry
+from megarl.weights.formats.torch_dist import METADATA, UNTRAINED
+from megarl.weights.packing import dtype_name
+from megarl.weights.plan import buckets, split
+from megarl.weights.stored import StoredWeights
+
+# Before each chunk, so that the task that writes the metadata can find the chunks that others wrote.
+_LENGTH = struct.Struct("<Q")
+_OBJECTS = "objects.distcp"
+
+
+class MegatronFiles:
+    kind = "a Megatron checkpoint"
+
+    def __init__(
+        self, source: StoredWeights, dtypes: dict[str, str], bucket_bytes: int, architecture: Architecture
+    ) -> None:
+        self._source, self._layouts, self._buffer = source, architecture.megatron_tensors, Buffer()
+        self._tensors: dict[str, Entry] = {}
+        for key, layout in self._layouts.items():
+            kinds = {getattr(torch, dtypes[part.box.name]) for part in layout.parts}
+            widest = dtype_name(functools.reduce(torch.promote_types, kinds))
+            self._tensors[key] = Entry(key, widest, layout.shape)
+        for name, shape in source.catalog.untrained.items():
+            self._tensors[UNTRAINED + name] = Entry(UNTRAINED + name, dtypes[name], shape)
+        chunks = (chunk for entry in self._tensors.values() for chunk in _chunks(entry, bucket_bytes))
+        groups = buckets(chunks, self._nbytes, BUCKETS_PER_FILE * bucket_bytes)
+        self._files = {f"__{number}_0.distcp": group for number, group in enumerate(groups)}
+        self.sizes = {name: sum(map(self._nbytes, group)) for name, group in self._files.items()}
+
+    def write(self, name: str, stream: BinaryIO) -> Iterator[int]:
+        for chunk in self._files[name]:
+            values = self._buffer.tensor(chunk.shape, self._tensors[chunk.name].dtype)
+            if layout := self._layouts.get(chunk.name):
+                self._source.fill(layout.cut(chunk.start, values))
+            else:
+                self._source.fill([Shard(chunk._replace(name=chunk.name.removeprefix(UNTRAINED)), values)])
+            begin = stream.seek(_LENGTH.size, io.SEEK_CUR)
+            torch.save(values, stream)
+            end = stream.tell()
+            stream.seek(begin - _LENGTH.size)
+            stream.write(_LENGTH.pack(end - begin))
+            stream.seek(end)
+            yield values.nbytes
+
+    def index(self, folder: Path) -> dict[str, bytes]:
+        tensors = {
+            key: dcp.TensorStorageMetadata(dcp.TensorProperties(getattr(torch, dtype)), torch.Size(shape), [])
+            for key, dtype, shape in self._tensors.values()
+        }
+        places = {}
+        for name, chunks in self._files.items():
+            with (folder / name).open("rb") as stream:
+                for key, start, shape in chunks:
+                    (length,) = _LENGTH.unpack(stream.read(_LENGTH.size))
+                    places[dcp.MetadataIndex(key, start)] = _StorageInfo(name, stream.tell(), length)
+                    tensors[key].chunks.append(dcp.ChunkStorageMetadata(torch.Size(start), torch.Size(shape)))
+                    stream.seek(length, io.SEEK_CUR)
+        # Megatron also asks for the state that is common to all ranks, and for each module's extra state.
+        common, empty = _saved([{}]), _saved([None])
+        objects = {"common_state/shard_0_1": _StorageInfo(_OBJECTS, 0, len(common))}
+        objects |= dict.fromkeys(self._extra_states(), _StorageInfo(_OBJECTS, len(common), len(empty)))
+        places |= {dcp.MetadataIndex(key): place for key, place in objects.items()}
+        entries = {**tensors, **dict.fromkeys(objects, dcp.BytesStorageMetadata())}
+        return {
+            _OBJECTS: common + empty,
+            METADATA: pickle.dumps(dcp.Metadata(entries, storage_data=places)),  # type: ignore[arg-type]
+            "metadata.json": json.dumps(
+                {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
+            ).encode(),
+        }
+
+    def _extra_states(self) -> Iterator[str]:
+        """Which modules have one depends on the layer spec, so all that might get one."""
+        yield "output_layer._extra_state/shard_0_1"
+        for key, layout in self._layouts.items():
+            module = key.rpartition(".")[0]
+            count = layout.shape[0] if len(layout.shape) == 3 else 1
+            yield from (f"{module}._extra_state/shard_{expert}_{count}" for expert in range(count))
+            if module.endswith(".linear_proj"):
+                yield f"{module.removesuffix('linear_proj')}core_attention._extra_state/shard_0_1"
+
+    def _nbytes(self, chunk: Box) -> int:
+        return chunk.numel * ITEMSIZE[self._tensors[chunk.name].dtype]
+
+
+def _chunks(entry: Entry, bucket_bytes: int) -> Iterator[Box]:
+    """Megatron reads all of a chunk to use any of it, so experts never share one."""
+    whole, limit = Box.whole(entry.name, entry.shape), bucket_bytes // ITEMSIZE[entry.dtype]
+    return split(whole, min(limit, entry.shape[1] * entry.shape[2]) if len(entry.shape) == 3 else limit)
+
+
+def _saved(value: object) -> bytes:
+    torch.save(value, stream := io.BytesIO())
+    return stream.getvalue()

@@ -1,0 +1,15 @@
+"""Convert Hugging Face weights to a Megatron checkpoint, or back. The same as `megarl convert`."""
+
+import sys
+
+import typer
+
+from megarl.errors import MegarlError
+from megarl.monitor.console import printable
+from megarl.weights.convert.command import convert
+
+if __name__ == "__main__":
+    try:
+        typer.run(convert)
+    except MegarlError as error:
+        sys.exit(f"error: {printable(str(error), keep='\n')}")
