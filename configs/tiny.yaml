@@ -1,5 +1,5 @@
 # A tiny random Qwen3-MoE learns to copy three digits, on two CPU cores and with no download.
-run: {dir: runs/tiny, device: cpu, steps: 100}
+run: {dir: runs/tiny, device: cpu, steps: 80}
 model: {path: "${example:tiny}/model"}
 data:
   train: ${example:tiny}/train.jsonl

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from megarl.errors import MegarlError
+from megarl.weights.convert.command import convert
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -44,6 +45,9 @@ def node(config: ConfigName, overrides: Overrides = None) -> None:
     from megarl.preflight import check_job
 
     serve_node(check_job(config, overrides or [], inputs=False).config)
+
+
+app.command()(convert)
 
 
 @app.command()

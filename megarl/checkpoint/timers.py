@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from megarl.config.schema import Every
+from megarl.config.section import Every
 
 
 class Timer:

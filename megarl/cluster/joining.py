@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import signal
 import socket
 from collections.abc import Iterator
 
@@ -31,6 +32,7 @@ def ray_cluster(
         ray.init(address, namespace=namespace, log_to_driver=False, _node_ip_address=ranks.host)
     except ConnectionError as error:
         raise MegarlError(f"cannot reach Ray at {address}: {error}") from error
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Ray's handler waits for Python, which a collective blocks
     yield
     ray.shutdown()
     ranks.barrier()  # a rank whose raylet goes first is killed by Ray

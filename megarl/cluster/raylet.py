@@ -62,7 +62,11 @@ def _main(spec: NodeSpec) -> None:
             """Not started: even with usage statistics off, it probes cloud metadata addresses."""
 
     scratch = Path(tempfile.gettempdir())
-    quiet = {"enable_worker_prestart": False, "enable_metrics_collection": False}
+    quiet = {
+        "enable_worker_prestart": False,
+        "enable_metrics_collection": False,
+        "task_events_report_interval_ms": 0,
+    }
     parameters = RayParams(
         node_ip_address=spec.host,
         gcs_address=spec.head,

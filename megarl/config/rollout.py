@@ -1,28 +1,10 @@
-"""The config sections that describe prompts, generation and rewards."""
+"""The config sections that describe generation and filtering."""
 
 from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from megarl.config.section import Section
-
-
-class DataConfig(Section):
-    train: str
-    """A JSONL file of training prompts."""
-    eval: str | None = None
-    """A JSONL file of held-out prompts."""
-    prompt_key: str = "prompt"
-    """The column that holds a string or a list of chat messages."""
-    label_key: str = "label"
-    """The column that a reward function receives as `label`."""
-
-
-class RewardConfig(Section):
-    function: str
-    """`pkg.module:fn` or `file.py:fn`."""
-    timeout: PositiveFloat = 600.0
-    """Seconds that scoring one response may take."""
 
 
 class FilterConfig(Section):

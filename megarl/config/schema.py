@@ -2,11 +2,14 @@
 
 from typing import Literal
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
+from megarl.config.cluster import ClusterConfig
+from megarl.config.data import DataConfig, RewardConfig
 from megarl.config.learner import AlgorithmConfig, LearnerConfig, ModelConfig, OptimizerConfig, ParallelConfig
-from megarl.config.rollout import DataConfig, FilterConfig, RewardConfig, RolloutConfig
-from megarl.config.section import Section
+from megarl.config.monitor import EvalConfig, MonitorConfig
+from megarl.config.rollout import FilterConfig, RolloutConfig
+from megarl.config.section import Every, Section
 from megarl.config.sync import SyncConfig
 
 
@@ -21,15 +24,6 @@ class RunConfig(Section):
     """Batches to train on."""
 
 
-class Every(Section):
-    steps: PositiveInt | None = None
-    """Due after this many steps."""
-    epochs: PositiveInt | None = None
-    """Due after this many passes over the training prompts."""
-    seconds: PositiveFloat | None = None
-    """Due after this much running time."""
-
-
 class CheckpointConfig(Section):
     every: Every = Every(steps=50)
     """When one is due. There is also one at the end, and on a graceful stop."""
@@ -37,31 +31,6 @@ class CheckpointConfig(Section):
     """How many of the latest complete checkpoints stay."""
     background: bool = False
     """Go on training while it is written."""
-
-
-class EvalConfig(Section):
-    every: Every = Every(steps=50)
-    """When `data.eval` is evaluated, besides step 0 and the end."""
-
-
-class MonitorConfig(Section):
-    dump_samples: bool = False
-    """Write every trained sequence to `samples/`."""
-    stall_seconds: PositiveFloat = 300.0
-    """Say what the run is waiting for whenever one phase has lasted this much longer."""
-
-
-class ClusterConfig(Section):
-    learner_ranks: PositiveInt | None = None
-    """Ranks that `megarl train` launches; null is the fewest that fit `parallel`."""
-    ray_address: str | None = None
-    """An existing Ray cluster to join; null starts a private one."""
-    server_nodes: NonNegativeInt = 0
-    """Nodes that run only servers, each through `megarl node`. With 0, servers share the learner's nodes."""
-    threads: PositiveInt | None = None
-    """Of each learner and server rank on a CPU; null shares the machine's cores among them."""
-    timeout: PositiveFloat = 1800.0
-    """Seconds that a rank waits for the others, and that the run waits for its nodes to join."""
 
 
 class Config(Section):

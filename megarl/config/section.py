@@ -1,6 +1,6 @@
 """What all config sections share."""
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
 
 
 class Section(BaseModel):
@@ -10,3 +10,12 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
+
+
+class Every(Section):
+    steps: PositiveInt | None = None
+    """Due after this many steps."""
+    epochs: PositiveInt | None = None
+    """Due after this many passes over the training prompts."""
+    seconds: PositiveFloat | None = None
+    """Due after this much running time."""

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from megarl.config.schema import MonitorConfig
+from megarl.config.monitor import MonitorConfig
 from megarl.monitor.console import Console
 from megarl.monitor.samples import Example
 from megarl.records import Metrics

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megarl.config.rollout import DataConfig
+from megarl.config.data import DataConfig
 from megarl.errors import MegarlError
 from megarl.textfiles import encoding_of
 

@@ -6,7 +6,7 @@ import math
 import traceback
 from typing import Any
 
-from megarl.config.rollout import RewardConfig
+from megarl.config.data import RewardConfig
 from megarl.errors import MegarlError
 from megarl.importing import import_object
 from megarl.prompts.files import Prompt, PromptFile

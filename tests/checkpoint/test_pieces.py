@@ -7,7 +7,7 @@ from megarl.checkpoint.keeper import Origin
 from megarl.checkpoint.manifest import RUN_STATE, Manifest
 from megarl.checkpoint.shelf import Shelf
 from megarl.checkpoint.timers import Timer
-from megarl.config.schema import Every
+from megarl.config.section import Every
 from megarl.errors import MegarlError
 from megarl.preflight import check_job
 from tests.support.models import make_model

@@ -1,5 +1,6 @@
 """Runs that are killed, stopped or starved of servers lose nothing."""
 
+import os
 import signal
 from collections import Counter
 from pathlib import Path
@@ -111,8 +112,8 @@ def test_servers_that_die_or_hang_are_replaced(tmp_path, moe_model):
     rollout = {"max_new_tokens": 60, "servers": servers}
     job = write_job(tmp_path, moe_model, rows=ROWS, run={"steps": 10_000}, rollout=rollout)
     run, trap = tmp_path / "run", tmp_path / "trap"
-    environment = {"PYTHONPATH": str(FAULTS.with_name("traps")), "MEGARL_TEST_TRAP": str(trap)}
-    with megarl_train(job, **environment) as command:
+    path = os.pathsep.join(filter(None, [str(FAULTS.with_name("traps")), os.environ.get("PYTHONPATH")]))
+    with megarl_train(job, PYTHONPATH=path, MEGARL_TEST_TRAP=str(trap)) as command:
         for count, fault in enumerate(["kill generating", "kill syncing", "hang generating"], start=1):
             # Both must be serving, which shows in the bytes that a sync delivers.
             start = steps_done(run)

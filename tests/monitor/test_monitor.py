@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from megarl.config.schema import MonitorConfig
+from megarl.config.monitor import MonitorConfig
 from megarl.monitor.console import Console
 from megarl.monitor.monitor import Monitor
 from megarl.monitor.samples import Example

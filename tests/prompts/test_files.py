@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from megarl.config.rollout import DataConfig
+from megarl.config.data import DataConfig
 from megarl.errors import MegarlError
 from megarl.prompts import files
 from megarl.prompts.files import PromptFile

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from megarl.config.rollout import RewardConfig
+from megarl.config.data import RewardConfig
 from megarl.errors import MegarlError
 from megarl.prompts.files import Prompt
 from megarl.rewards.function import RewardFunction
