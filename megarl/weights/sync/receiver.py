@@ -83,9 +83,10 @@ class _Receiver:
         if self._trace.uncovered:
             return {"refusal": f"none of the learner's tensors fills all of {some(self._trace.uncovered)}"}
         for box, parameter, *_ in self._trace.needs:
-            sent = self._tensors[box.name].dtype
-            if parameter and (held := dtype_name(parameters[parameter].dtype)) not in (sent, "float32"):
-                return {"refusal": f"it holds {box.name} in {held}, and the learner in {sent}"}
+            sent = getattr(torch, self._tensors[box.name].dtype)
+            if parameter and torch.promote_types(sent, held := parameters[parameter].dtype) != held:
+                types = f"in {dtype_name(held)}, and the learner in {dtype_name(sent)}"
+                return {"refusal": f"it holds {box.name} {types}; its --dtype must be model.dtype"}
         boxes = [need.box for need in self._trace.needs]
         return {
             "needs": [box._replace(name=EMBEDDING) if tied and box.name == HEAD else box for box in boxes],

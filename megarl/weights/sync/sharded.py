@@ -173,7 +173,7 @@ class _Commander:
 
     def _ask(self, server: Server, command: dict[str, Any]) -> list[dict[str, Any]]:
         ranks, phase = range(self._receivers), command["action"]
-        payloads = ([(json.dumps(command | {"rank": rank}), torch.zeros(1))] for rank in ranks)
+        payloads = ([(json.dumps(command | {"rank": rank}), _NoTensor())] for rank in ranks)
         server.call(
             "update_weights_from_tensor",
             serialized_named_tensors=[base64.b64encode(pickle.dumps(load)).decode() for load in payloads],
@@ -196,6 +196,13 @@ class _Commander:
             # A loader that cannot be traced will be no different after a restart.
             raise (MegarlError if phase == "trace" else ServerFailure)(f"{phase}: {some(errors)}")
         return replies
+
+
+class _NoTensor:
+    """Unpickles as an empty tensor. Once Megatron is imported, a real one pickles in a way that kills SGLang."""
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return torch.nn.Parameter, ()
 
 
 def _check_layout(sender: Sender, replies: list[dict[str, Any]]) -> None:
