@@ -57,7 +57,7 @@ def _introduction(job: Job, folder: RunFolder) -> str:
     return (
         f"Training {config.model.path} ({job.architecture.family}, {config.model.dtype})\n"
         f"  {config.run.device} learner ranks: {job.ranks}{layout}; "
-        f"SGLang servers: {rollout.servers.count}; {mode}{replay}\n"
+        f"SGLang servers: {len(rollout.servers.urls) or rollout.servers.count}; {mode}{replay}\n"
         f"  logs: {folder.logs}"
     )
 
@@ -65,15 +65,20 @@ def _introduction(job: Job, folder: RunFolder) -> str:
 def _start_rollouts(job: Job, ranks: Ranks, folder: RunFolder, model: Path) -> Any:
     """The actors live as long as the result does."""
     # Imported late: ray reads its settings on import.
-    from megarl.cluster.placement import check_room, cpu_threads, server_options
+    from megarl.cluster.placement import check_not_shared, check_room, cpu_threads, server_places
     from megarl.rollout.actors import start_actors
 
     config, controller = job.config, None
     learner_threads, server_threads = cpu_threads(config, ranks.local_size)
     if config.run.device == "cpu":
         torch.set_num_threads(learner_threads)
+    elif config.cluster.ray_address and not config.rollout.servers.urls:
+        check_not_shared(ranks.host, torch.cuda.device_count(), ranks.local_size)
     if ranks.leader:
-        check_room(config)
+        places = []
+        if not config.rollout.servers.urls:
+            check_room(config, learner_nodes=ranks.size // ranks.local_size)
+            places = server_places(config)
         spec = ServerSpec(
             model=model,
             device=config.run.device,
@@ -84,7 +89,7 @@ def _start_rollouts(job: Job, ranks: Ranks, folder: RunFolder, model: Path) -> A
             sync_flags=server_flags(config.sync),
             threads=server_threads,
         )
-        controller = start_actors(config, job.architecture, spec, server_options(config))
+        controller = start_actors(config, job.architecture, spec, places)
     ranks.barrier()
     return controller
 

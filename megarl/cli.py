@@ -1,12 +1,14 @@
 """The `megarl` command. Each command imports what it needs, so that `--help` is instant."""
 
+import dataclasses
+import json
 import subprocess
 import sys
 from typing import Annotated
 
 import typer
 
-from megarl.errors import MegarlError
+from megarl.errors import ConfigError, MegarlError
 from megarl.weights.convert.command import convert
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -36,6 +38,50 @@ def train(config: ConfigName, overrides: Overrides = None) -> None:
 
     job = check_job(config, overrides or [])
     raise typer.Exit(launch([config, *(overrides or [])], job.ranks, RunFolder(job.config.run.dir)))
+
+
+@app.command()
+def plan(
+    config: ConfigName,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+) -> None:
+    """Check a config, and show its placement, its memory and a prompt. It needs no GPU and no weights."""
+    from megarl.planning.display import show_plan
+    from megarl.planning.plan import make_plan
+
+    found, job = make_plan(config, overrides or [])
+    if as_json:
+        print(json.dumps(dataclasses.asdict(found), indent=2))
+        raise typer.Exit(bool(found.errors))
+    if job:
+        show_plan(found, job)
+    if found.errors:
+        raise ConfigError(found.errors)
+
+
+@app.command()
+def slurm(
+    config: ConfigName,
+    overrides: Overrides = None,
+    sweep: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=A,B", help="Values to try. Repeatable.")
+    ] = None,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Wait, and exit with the tasks' highest code.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the batch script, and submit nothing.")
+    ] = False,
+) -> None:
+    """Submit one run, or one for each point of a sweep, as a Slurm job array."""
+    from megarl.arrays import prepare_array, submit_array
+
+    array = prepare_array(config, overrides or [], sweep or [])
+    if dry_run:
+        print(array.script, end="")
+    else:
+        raise typer.Exit(submit_array(array, wait=wait))
 
 
 @app.command()

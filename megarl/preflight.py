@@ -8,6 +8,7 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from megarl.algorithms.checks import algorithm_problems
+from megarl.cluster.allocation import cluster_problems
 from megarl.config.files import find_config, read_values
 from megarl.config.schema import Config
 from megarl.config.validation import validate
@@ -47,6 +48,7 @@ def check_job(name: str, overrides: Sequence[str], ranks: int | None = None, *, 
     ranks = ranks or config.cluster.learner_ranks or fewest_ranks(config.parallel)
     found += layout_problems(config, architecture, ranks)
     found += algorithm_problems(config.algorithm) + rollout_problems(config, architecture)
+    found += cluster_problems(config)
     if inputs:
         found += _input_problems(config)
     # What is said of a key that was misspelt or mistyped is about its default, and would mislead.

@@ -20,11 +20,12 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    """The shipped examples are made afresh, and not in the user's cache. The hub's cache stays put."""
-    hub = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "huggingface"
-    os.environ.setdefault("HF_HOME", str(hub))
+def user_cache(tmp_path_factory):
+    """The shipped examples are made afresh, and not in the user's cache. Gives that cache's path."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    return cache
 
 
 @pytest.fixture(scope="session")

@@ -46,7 +46,7 @@ def _start_private(config: Config, ranks: Ranks, folder: RunFolder, cleanup: con
 
     def start(head: str | None) -> str:
         spare = visible_gpus(config.run.device)[ranks.local_size :]
-        spec = NodeSpec(ranks.host, head, spare, for_servers=not config.cluster.server_nodes)
+        spec = NodeSpec(ranks.host, head, spare, for_servers=bool(spare) or not config.cluster.server_nodes)
         child, address = start_raylet(spec, key, folder.logs / f"ray-{socket.gethostname()}-{ranks.rank}.log")
         cleanup.callback(child.stop)
         return address

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -34,26 +35,27 @@ def launch(arguments: Sequence[str], ranks: int, folder: RunFolder) -> int:
         command = [sys.executable, "-P", "-m", __name__, str(os.getpid()), *flags, str(_ENTRY), *arguments]
         # In a session of its own, so that Ctrl-C reaches us and not torchrun, which would end the ranks.
         torchrun = subprocess.Popen(command, env=os.environ | settings, start_new_session=True)
-        _stop_on_signals(torchrun, folder)
+        asked = _stop_on_signals(torchrun, folder)
         code = torchrun.wait()
+        if asked.is_set():
+            folder.take_stop_request()  # if the run ended before it saw it, the next one must not
     return code if code >= 0 else 128 - code
 
 
-def _stop_on_signals(torchrun: subprocess.Popen[bytes], folder: RunFolder) -> None:
-    asked = False
+def _stop_on_signals(torchrun: subprocess.Popen[bytes], folder: RunFolder) -> threading.Event:
+    asked = threading.Event()
 
     def handle(number: int, _: object) -> None:
-        nonlocal asked
-        if asked and number == signal.SIGINT:
-            folder.take_stop_request()
+        if asked.is_set() and number == signal.SIGINT:
             torchrun.kill()
-        elif not asked:
-            asked = True
+        elif not asked.is_set():
+            asked.set()
             folder.request_stop()
             print("\nStopping after a checkpoint. Ctrl-C again stops at once.", file=sys.stderr)
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, handle)
+    return asked
 
 
 def _torchrun(parent: int, arguments: list[str]) -> int:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import socket
 import time
 
@@ -49,9 +50,10 @@ def visible_gpus(device: str) -> list[str]:
 
 def serve_node(config: Config) -> None:
     """Offer this node to the run until the run ends, joining again whenever the run restarts."""
-    if not config.cluster.server_nodes or config.cluster.ray_address:
-        raise MegarlError("`megarl node` needs cluster.server_nodes of 1 or more, and no cluster.ray_address")
+    if not config.cluster.server_nodes:
+        raise MegarlError("`megarl node` needs cluster.server_nodes of 1 or more")
     folder = RunFolder(config.run.dir)
+    signal.signal(signal.SIGUSR1, lambda *_: folder.request_stop())  # as it does for `megarl train`
     file, tried, joined = ClusterFile(folder), None, False
     deadline = time.monotonic() + config.cluster.timeout
     while (cluster := file.read()) is not None or not joined:

@@ -5,36 +5,64 @@ import time
 from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from megarl.cluster.allocation import room_problem
 from megarl.cluster.raylet import SERVER_NODE
 from megarl.config.schema import Config
 from megarl.errors import MegarlError
 
 
-def server_options(config: Config) -> dict[str, Any]:
-    """Ray's options for one server's supervisor."""
-    options: dict[str, Any] = {"num_gpus": config.rollout.servers.tp if config.run.device == "cuda" else 0}
-    if not config.cluster.ray_address:
-        options["resources"] = {SERVER_NODE: 0.001}
-    if config.run.device == "cpu":
-        options["scheduling_strategy"] = "SPREAD"
-    return options
+def server_places(config: Config) -> list[list[dict[str, Any]]]:
+    """Ray's options for the supervisor of each part of each server."""
+    servers = config.rollout.servers
+    gpus = servers.tp // servers.nodes if config.run.device == "cuda" else 0
+    resources = {} if config.cluster.ray_address else {SERVER_NODE: 0.001}
+    options = {"num_gpus": gpus, "resources": resources}
+    if servers.nodes == 1:
+        return [[options | {"scheduling_strategy": "DEFAULT" if gpus else "SPREAD"}]] * servers.count
+    bundle = resources | {"GPU": gpus} if gpus else resources | {"CPU": 0.001}
+    groups = [
+        ray.util.placement_group([bundle] * servers.nodes, "STRICT_SPREAD") for _ in range(servers.count)
+    ]
+    return [
+        [
+            options | {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, n)}
+            for n in range(servers.nodes)
+        ]
+        for group in groups
+    ]
 
 
-def check_room(config: Config) -> None:
+def check_room(config: Config, learner_nodes: int) -> None:
     """Waits for the server nodes. Ray would wait for ever for resources that do not exist."""
     servers, cluster = config.rollout.servers, config.cluster
     deadline = time.monotonic() + cluster.timeout
-    while len(nodes := _server_nodes(config)) < cluster.server_nodes:
+    while not cluster.ray_address and (joined := len(_nodes()) - learner_nodes) < cluster.server_nodes:
         if time.monotonic() > deadline:
-            joined = f"{len(nodes)} of {cluster.server_nodes} server nodes joined"
-            raise MegarlError(f"only {joined} within cluster.timeout; run `megarl node` on each")
+            count = f"{joined} of {cluster.server_nodes} server nodes"
+            raise MegarlError(f"only {count} joined within cluster.timeout; run `megarl node` on each")
         time.sleep(0.2)
-    gpus = [int(node.get("GPU", 0)) for node in nodes]
-    if config.run.device == "cuda" and (fit := sum(count // servers.tp for count in gpus)) < servers.count:
+    nodes = [
+        node["Resources"] for node in _nodes() if SERVER_NODE in node["Resources"] or cluster.ray_address
+    ]
+    if config.run.device == "cuda" and (
+        problem := room_problem(servers, [int(n.get("GPU", 0)) for n in nodes])
+    ):
+        raise MegarlError(problem)
+    if len(nodes) < servers.nodes:
+        raise MegarlError(f"each rollout server needs {servers.nodes} nodes, but servers have {len(nodes)}")
+
+
+def check_not_shared(host: str, gpus: int, ranks: int) -> None:
+    """In a cluster that is not ours, the raylet of a learner's node must leave out the learner's GPUs."""
+    offered = int(
+        sum(node["Resources"].get("GPU", 0) for node in _nodes() if node["NodeManagerAddress"] == host)
+    )
+    if offered and offered > gpus - ranks:
         raise MegarlError(
-            f"the rollout servers need {servers.count} x {servers.tp} GPUs, but the {sum(gpus)} "
-            f"that the learner leaves (by node: {gpus}) fit only {fit} such servers"
+            f"Ray offers {offered} GPUs on {host}, where the learner uses the first {ranks} of {gpus}. Start "
+            "that node's raylet with only the others in CUDA_VISIBLE_DEVICES, or with --num-gpus=0"
         )
 
 
@@ -48,6 +76,5 @@ def cpu_threads(config: Config, learners: int) -> tuple[int, int]:
     return max(1, cores // learners), max(1, cores // servers)
 
 
-def _server_nodes(config: Config) -> list[dict[str, float]]:
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return [node for node in nodes if SERVER_NODE in node or config.cluster.ray_address]
+def _nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]

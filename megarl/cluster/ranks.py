@@ -5,6 +5,7 @@ import socket
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
+from urllib.parse import urlsplit
 
 import torch
 import torch.distributed as dist
@@ -58,10 +59,12 @@ class Ranks:
             return True
 
     def _find_host(self, config: Config) -> str:
+        """Loopback, unless some part of the run is on another machine."""
         if self.size > self.local_size:
             return address_towards(os.environ["MASTER_ADDR"])
-        if config.cluster.ray_address:
-            return address_towards(config.cluster.ray_address.rpartition(":")[0] or socket.gethostname())
+        for peer in (config.cluster.ray_address, *config.rollout.servers.urls):
+            if peer:
+                return address_towards(urlsplit(peer if "//" in peer else f"//{peer}").hostname or peer)
         return address_towards(socket.gethostname()) if config.cluster.server_nodes else LOOPBACK
 
     def _meet(self, timeout: timedelta) -> dist.Store:

@@ -1,18 +1,61 @@
 """The config sections that describe the machines."""
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from megarl.config.section import Section
+
+type Line = Annotated[str, Field(pattern=r"^[^\n\r]*$")]  # it goes on one line of the batch script
 
 
 class ClusterConfig(Section):
     learner_ranks: PositiveInt | None = None
-    """Ranks that `megarl train` launches; null is the fewest that fit `parallel`."""
+    """Ranks that `megarl train` and `megarl slurm` launch; null is the fewest that fit `parallel`."""
     ray_address: str | None = None
-    """An existing Ray cluster to join; null starts a private one."""
+    """An existing Ray cluster to join, as `host:port`; null starts a private one."""
     server_nodes: NonNegativeInt = 0
-    """Nodes that run only servers, each through `megarl node`. With 0, servers share the learner's nodes."""
+    """Nodes that run only servers, each through `megarl node`. `megarl slurm` sets it."""
     threads: PositiveInt | None = None
     """Of each learner and server rank on a CPU; null shares the machine's cores among them."""
     timeout: PositiveFloat = 1800.0
     """Seconds that a rank waits for the others, and that the run waits for its nodes to join."""
+    gpu_memory_gib: PositiveFloat = 80.0
+    """Of one GPU, for `megarl plan`."""
+
+
+class ContainerConfig(Section):
+    image: str | None = None
+    """An Apptainer or Singularity image with megarl installed; null runs without a container."""
+    program: Literal["apptainer", "singularity"] = "apptainer"
+    """The command that runs it."""
+    binds: list[str] = []
+    """Folders to mount, as `source` or `source:destination`, besides the working directory and `run.dir`."""
+    options: list[str] = []
+    """Further arguments of its `exec`."""
+    python: str = "python"
+    """The interpreter inside it."""
+
+
+class SlurmConfig(Section):
+    nodes: PositiveInt = 1
+    """Nodes for each run. The learner takes the first ones that it needs, and servers get the rest."""
+    gpus_per_node: PositiveInt = 8
+    """Asked for when `run.device` is `cuda`."""
+    cpus_per_node: PositiveInt | None = None
+    """Null asks for whole nodes."""
+    memory: Line | None = None
+    """For each node, as `512G`; null is Slurm's default."""
+    partition: Line | None = None
+    """Null is Slurm's default."""
+    account: Line | None = None
+    """Null is Slurm's default."""
+    time: Annotated[str, Field(pattern=r"^\d+(-\d+)?(:\d+){0,2}$")] | PositiveInt | None = None
+    """The time limit, as `4:00:00`, `2-00:00:00` or a number of minutes."""
+    signal_seconds: Annotated[int, Field(gt=0, le=65535)] = 600
+    """How long before the time limit a run is told to write a checkpoint and requeue itself."""
+    throttle: PositiveInt | None = None
+    """The most tasks of the array that run at once."""
+    options: list[Annotated[str, Field(pattern=r"^--[^\n\r]+$")]] = []
+    """Further options of `sbatch`, as `--qos=high`."""
+    container: ContainerConfig = ContainerConfig()

@@ -1,5 +1,6 @@
 """Reading a YAML file and `key=value` overrides into plain values."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from megarl.errors import ConfigError
 from megarl.textfiles import encoding_of
 
 MAX_BYTES = 1 << 20
+_CLOCK_TIME = re.compile(r"\d+(:\d+)+")
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package in a wheel, and beside it in a checkout.
@@ -30,14 +32,14 @@ def find_config(name: str) -> Path:
 
 def read_values(path: Path, overrides: Sequence[str]) -> tuple[dict[Any, Any], list[str]]:
     """The file with its overrides and `${...}` applied, and the problems with the overrides."""
-    values, problems = _parse(path), []
+    values, problems = _with_bases(path, ()), []
     for override in overrides:
-        key, equals, _ = override.partition("=")
+        key, equals, value = override.partition("=")
         if not equals or not key or key.startswith("-"):
             problems.append(f"{override!r} is not of the form key=value")
             continue
         try:
-            values.merge_with_dotlist([override])
+            values.merge_with_dotlist([f"{key}='{value}'" if _CLOCK_TIME.fullmatch(value) else override])
         except (OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
             problems.append(f"cannot apply {override!r}: {_first_line(error)}")
     try:
@@ -48,6 +50,31 @@ def read_values(path: Path, overrides: Sequence[str]) -> tuple[dict[Any, Any], l
     return plain, problems
 
 
+def _with_bases(path: Path, heirs: tuple[Path, ...]) -> DictConfig:
+    """The file's values over those of its `base`, which is a path relative to it or a shipped name."""
+    if path.resolve() in heirs:
+        raise ConfigError([f"{path} is its own base"])
+    values = _parse(path)
+    try:
+        if (name := values.pop("base", None)) is None:
+            return values
+        beside = path.parent / str(name)
+        base = _with_bases(beside if beside.is_file() else find_config(str(name)), (*heirs, path.resolve()))
+        base.merge_with(values)
+    except (OmegaConfBaseException, TypeError) as error:
+        raise ConfigError([f"{path} cannot be laid over its base: {_first_line(error)}"]) from None
+    return base
+
+
+def _quote_clock_times(text: str) -> str:
+    """YAML would read a bare 4:00:00 as the number 14400."""
+    scalars = [token for token in yaml.scan(text, yaml.SafeLoader) if isinstance(token, yaml.ScalarToken)]
+    for token in reversed(scalars):
+        if token.plain and _CLOCK_TIME.fullmatch(token.value):
+            text = f"{text[: token.start_mark.index]}'{token.value}'{text[token.end_mark.index :]}"
+    return text
+
+
 def _parse(path: Path) -> DictConfig:
     try:
         if path.stat().st_size > MAX_BYTES:
@@ -56,7 +83,7 @@ def _parse(path: Path) -> DictConfig:
         # OmegaConf would take a line of plain text for a key, and fail obscurely on a number.
         if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode | None):
             raise ConfigError([f"{path} must hold sections such as `run:`, not a list or a single value"])
-        values = OmegaConf.create(text)
+        values = OmegaConf.create(_quote_clock_times(text))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " (YAML is indented with spaces, not tabs)" if "\\t" in str(error.problem) else ""

@@ -27,6 +27,10 @@ class ServersConfig(Section):
     """Ranks in each server."""
     ep: PositiveInt = 1
     """Expert parallelism among those ranks."""
+    nodes: PositiveInt = 1
+    """Nodes that each server's ranks are divided among."""
+    urls: list[Annotated[str, Field(pattern=r"^https?://[^/@\s]+(/\S*)?$")]] = []
+    """Servers that were started elsewhere, to use in place of megarl's own."""
     args: dict[str, Any] = {}
     """Further SGLang flags, as `{mem_fraction_static: 0.8}`."""
     start_timeout: PositiveFloat = 1800.0

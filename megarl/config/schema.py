@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from megarl.config.cluster import ClusterConfig
+from megarl.config.cluster import ClusterConfig, SlurmConfig
 from megarl.config.data import DataConfig, RewardConfig
 from megarl.config.learner import AlgorithmConfig, LearnerConfig, ModelConfig, OptimizerConfig, ParallelConfig
 from megarl.config.monitor import EvalConfig, MonitorConfig
@@ -51,3 +51,4 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     monitor: MonitorConfig = MonitorConfig()
     cluster: ClusterConfig = ClusterConfig()
+    slurm: SlurmConfig = SlurmConfig()

@@ -11,7 +11,12 @@ LOOPBACK = "127.0.0.1"
 
 
 def address_towards(peer: str) -> str:
-    """This machine's address on the route to `peer`."""
+    """This machine's address on the route to `peer`, or on the interface in `GLOO_SOCKET_IFNAME`."""
+    if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
+        for address in psutil.net_if_addrs().get(interface, []):
+            if address.family == socket.AF_INET:
+                return address.address
+        raise MegarlError(f"GLOO_SOCKET_IFNAME is {interface}, but no such interface has an IPv4 address")
     try:
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
             probe.connect((peer, 1))  # chooses a route, and sends nothing

@@ -12,9 +12,12 @@ from megarl.config.schema import Config
 from megarl.errors import MegarlError
 from megarl.models import Architecture
 from megarl.processes.output import redirect_output
+from megarl.records import Endpoint
 from megarl.rollout.controller import Controller
+from megarl.rollout.external import ExternalServer, external_endpoints
 from megarl.rollout.fleet import Supervisor
 from megarl.rollout.server import Server, ServerSpec
+from megarl.rollout.spanning import SpanningServer
 from megarl.rollout.worker import Worker
 
 CONTROLLER = "controller"
@@ -22,7 +25,7 @@ _UNLIMITED = 1_000_000  # calls at once: a call that waits must never keep a hol
 
 
 def start_actors(
-    config: Config, architecture: Architecture, spec: ServerSpec, placement: dict[str, Any]
+    config: Config, architecture: Architecture, spec: ServerSpec, places: list[list[dict[str, Any]]]
 ) -> Any:
     """The controller's handle, which keeps them all alive. Other ranks find it by its name."""
 
@@ -30,13 +33,20 @@ def start_actors(
         remote = ray.remote(kind).options(name=name, num_cpus=0, **{"max_concurrency": _UNLIMITED} | options)
         return remote.remote(spec.logs / f"{name}.log", Path.cwd(), *arguments)
 
-    # A supervisor comes back if its node does. One of its threads watches while the other stops or starts.
-    lasting = placement | {"max_restarts": -1, "max_task_retries": 0, "max_concurrency": 2}
-    names = [f"server-{number}" for number in range(config.rollout.servers.count)]
-    supervisors = {name: actor(_ServerActor, name, (name, spec), **lasting) for name in names}
+    # A supervisor comes back if its node does. Its threads watch and start while another one stops.
+    lasting = {"max_restarts": -1, "max_concurrency": 4}
+    servers = {
+        name: [
+            actor(_ServerActor, f"{name}.supervisor-{n}", (name, spec), **lasting | at)
+            for n, at in enumerate(parts)
+        ]
+        for name, parts in ((f"server-{number}", parts) for number, parts in enumerate(places))
+    }
     names = [f"worker-{number}" for number in range(config.rollout.workers)]
     workers = {name: actor(_WorkerActor, name, (config, architecture, spec.model)) for name in names}
-    controller = actor(_ControllerActor, CONTROLLER, (config, workers, supervisors))
+    controller = actor(
+        _ControllerActor, CONTROLLER, (config, workers, servers, external_endpoints(spec.servers))
+    )
     with plain_errors(CONTROLLER):
         ray.get(controller.start.remote())
     return controller
@@ -98,11 +108,21 @@ class _WorkerActor(Worker):
 
 class _ControllerActor(Controller):
     def __init__(
-        self, log: Path, directory: Path, config: Config, workers: dict[str, Any], supervisors: dict[str, Any]
+        self,
+        log: Path,
+        directory: Path,
+        config: Config,
+        workers: dict[str, Any],
+        servers: dict[str, list[Any]],
+        external: list[Endpoint],
     ) -> None:
         _settle(log, directory)
+        supervisors: dict[str, Supervisor] = {
+            e.name: ExternalServer(e, config.rollout.servers) for e in external
+        }
+        for name, handles in servers.items():
+            parts: list[Any] = [_Remote(name, handle) for handle in handles]
+            supervisors[name] = SpanningServer(parts) if len(parts) > 1 else parts[0]
         super().__init__(
-            config,
-            [cast(Worker, _Remote(name, handle)) for name, handle in workers.items()],
-            {name: cast(Supervisor, _Remote(name, handle)) for name, handle in supervisors.items()},
+            config, [cast(Worker, _Remote(name, handle)) for name, handle in workers.items()], supervisors
         )

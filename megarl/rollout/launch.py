@@ -19,6 +19,7 @@ class Launch:
     device: str
     ranks: int
     flags: list[str]
+    meeting_point: str | None = None
 
     def environment(self) -> dict[str, str]:
         return {VARIABLE: json.dumps(dataclasses.asdict(self))}
@@ -27,8 +28,10 @@ class Launch:
 def main() -> None:
     launch = Launch(**json.loads(os.environ.pop(VARIABLE)))
     scratch = Path(tempfile.mkdtemp())
-    # Ranks meet through a file, since the default TCP store listens on every interface.
-    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{scratch}/rendezvous"
+    # On one node ranks meet through a file, since the default TCP store listens on every interface.
+    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = (
+        launch.meeting_point or f"file://{scratch}/rendezvous"
+    )
     # The server is given no weights and no quantisation settings: the first sync fills it.
     (scratch / "model").mkdir()
     copy_assets(Path(launch.model), scratch / "model")

@@ -1,13 +1,13 @@
 """Starting, watching and stopping one SGLang server."""
 
-import http.client
 import json
 import os
 import secrets
+import tempfile
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from megarl.config.rollout import ServersConfig
 from megarl.errors import MegarlError
@@ -16,6 +16,7 @@ from megarl.processes.network import LOOPBACK, gloo_settings
 from megarl.processes.ports import Port
 from megarl.records import Endpoint
 from megarl.rollout.launch import Launch
+from megarl.rollout.probing import answers, is_ready
 
 _PROBE_SECONDS = 10
 
@@ -34,6 +35,13 @@ class ServerSpec:
     threads: int = 1  # of each rank on a CPU
 
 
+class Part(NamedTuple):
+    """A node's share of a server that spans several."""
+
+    number: int
+    meeting_point: str
+
+
 class Server:
     """The supervisor of one server. The server holds dummy weights until its first sync."""
 
@@ -43,21 +51,29 @@ class Server:
         self._port: Port | None = None
         self._starts = 0
 
-    def start(self) -> Endpoint:
-        """Start it, in place of any earlier incarnation, and wait until it is ready."""
+    def meeting_point(self) -> str:
+        """Where the parts of the next incarnation find each other, if this is the first part."""
+        if self.host == LOOPBACK:  # a TCP store would listen on every interface
+            return f"file://{tempfile.mkdtemp()}/rendezvous"
+        self._meeting_port = Port(self.host)
+        return f"tcp://{self.host}:{self._meeting_port.number}"
+
+    def start(self, part: Part | None = None) -> Endpoint:
+        """Replaces any earlier incarnation. Waits until it is ready, unless it is a later part."""
         self.stop()
         self._port = Port(self.host)
         url = f"http://{self.host}:{self._port.number}"
         endpoint = Endpoint(self.name, url, secrets.token_hex(32), secrets.token_hex(32), self._starts)
         self._starts += 1
         spec = self.spec
-        launch = Launch(
-            str(spec.model), spec.device, spec.servers.tp, self._flags(endpoint, self._port.number)
-        )
+        flags = self._flags(endpoint, self._port.number, part)
+        launch = Launch(str(spec.model), spec.device, spec.servers.tp, flags, part and part.meeting_point)
         settings = launch.environment() | self._environment()
-        self.child = Child("megarl.rollout.launch", settings, spec.logs / f"{self.name}.log")
+        log = spec.logs / (f"{self.name}.{part.number}.log" if part and part.number else f"{self.name}.log")
+        self.child = Child("megarl.rollout.launch", settings, log)
+        self._follower = follower = part is not None and part.number > 0
         deadline = time.monotonic() + spec.servers.start_timeout
-        while not _is_ready(endpoint):
+        while not follower and not is_ready(endpoint):
             if not self.child.running():
                 raise MegarlError(f"{self.name} stopped while starting. {self.child.last_words()}")
             if time.monotonic() > deadline:
@@ -70,13 +86,14 @@ class Server:
     def watch(self) -> str | None:
         """Wait until it stops, and say how. None means that it runs, but has hung."""
         assert self.child is not None
-        patience = self.spec.servers.hang_timeout
-        while self.child.running(wait=min(_PROBE_SECONDS, patience)):
+        child, patience = self.child, self.spec.servers.hang_timeout
+        while child.running(wait=min(_PROBE_SECONDS, patience)):
             try:
-                _ask(self._endpoint, "/server_info", patience)  # unlike /ready, it needs the scheduler
+                if not self._follower:
+                    answers(self._endpoint, patience)
             except TimeoutError:
                 return None
-        return f"stopped.\n{self.child.last_words()}"
+        return f"stopped.\n{child.last_words()}"
 
     def stop(self) -> None:
         if self.child:
@@ -84,7 +101,7 @@ class Server:
         if self._port:
             self._port.release()
 
-    def _flags(self, endpoint: Endpoint, port: int) -> list[str]:
+    def _flags(self, endpoint: Endpoint, port: int, part: Part | None) -> list[str]:
         spec = self.spec
         options = {
             "host": self.host,
@@ -100,6 +117,10 @@ class Server:
             "enable_return_routed_experts": spec.routes,
             "log_level_http": "warning",
         }
+        if part:
+            # SGLang insists on an address, though it is the meeting point in the environment that counts.
+            address = part.meeting_point.removeprefix("tcp://") if self.host != LOOPBACK else f"{LOOPBACK}:1"
+            options |= {"nnodes": spec.servers.nodes, "node_rank": part.number, "dist_init_addr": address}
         return [*_as_flags(options), *spec.sync_flags, *_as_flags(spec.servers.args)]
 
     def _environment(self) -> dict[str, str]:
@@ -113,25 +134,6 @@ class Server:
             "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": os.environ.get("SGLANG_CUDA_COREDUMP_BEFORE_CRASH", "0"),
             "OMP_NUM_THREADS": str(self.spec.threads),
         }
-
-
-def _ask(endpoint: Endpoint, route: str, timeout: float) -> int | None:
-    """The status of a GET, or None if there is no connection."""
-    connection = http.client.HTTPConnection(endpoint.url.removeprefix("http://"), timeout=timeout)
-    try:
-        connection.request("GET", route, headers={"Authorization": f"Bearer {endpoint.api_key}"})
-        return connection.getresponse().status
-    except (ConnectionError, http.client.HTTPException):
-        return None
-    finally:
-        connection.close()
-
-
-def _is_ready(endpoint: Endpoint) -> bool:
-    try:
-        return _ask(endpoint, "/ready", timeout=5) == 200
-    except TimeoutError:
-        return False
 
 
 def _as_flags(options: dict[str, Any]) -> list[str]:

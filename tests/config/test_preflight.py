@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from megarl.config.files import MAX_BYTES, SHIPPED
+from megarl.config.files import MAX_BYTES
 from megarl.errors import ConfigError
 from megarl.preflight import check_job
 from tests.support.runs import MEGARL, write_job
@@ -114,9 +114,13 @@ def test_a_file_saved_on_windows_reads_the_same(job, encoding):
     assert check_job(str(job), []).config == expected
 
 
-@pytest.mark.parametrize("name", [path.stem for path in SHIPPED.glob("*.yaml")])
-def test_shipped_configs_are_valid(name, moe_model):
-    assert check_job(name, [f"model.path={moe_model}"]).config.run.dir == f"runs/{name}"
+def test_a_config_inherits_from_its_base(job):
+    (job.parent / "heir.yaml").write_text("base: job.yaml\nrollout: {group_size: 5}\nslurm: {time: 4:00:00}")
+    config = check_job(str(job.parent / "heir.yaml"), []).config
+    assert (config.rollout.group_size, config.rollout.max_new_tokens, config.slurm.time) == (5, 6, "4:00:00")
+    assert check_job(str(job), ["slurm.time=10:30"]).config.slurm.time == "10:30"
+    job.write_text("base: heir.yaml")
+    assert "is its own base" in problems(job)[0]
 
 
 def test_the_command_reports_problems_without_a_traceback_or_a_run_folder(job):

@@ -5,9 +5,17 @@ import re
 import pytest
 
 from tests.end_to_end import oracle
+from tests.support.models import make_model
+from tests.support.recipes import NAMES, SHAPES, recipe_overrides
 from tests.support.runs import MEGARL, ROOT, Command, read_lines
 
 pytestmark = pytest.mark.engines
+
+SMALL = """
+    run.device=cpu run.steps=1 parallel.tp=1 parallel.pp=1 parallel.ep=1 cluster.learner_ranks=1
+    rollout.prompts_per_step=2 rollout.max_new_tokens=8 rollout.workers=1
+    rollout.servers.count=1 rollout.servers.tp=1 rollout.servers.ep=1 rollout.servers.nodes=1
+"""
 
 
 def held_out(run):
@@ -31,6 +39,18 @@ def test_the_quickstart_learns(tmp_path):
     assert command.output.endswith(f"{rewards[0]:.3f} to {rewards[-1]:.3f}.\nThe model is in {run / 'hf'}\n")
     for file in (run / "config.yaml", *(run / "logs").iterdir()):
         assert not re.search(r"\b[0-9a-f]{64}\b", file.read_text(errors="replace")), f"a key is in {file}"
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "tiny"])
+def test_every_other_recipe_trains_a_step_when_made_small(tmp_path, name):
+    model = make_model(
+        SHAPES[name][0] if name in SHAPES else "llama", tmp_path / "small", num_hidden_layers=2
+    )
+    overrides = [*recipe_overrides(name, tmp_path, model), f"model.path={model}", *SMALL.split()]
+    with Command([MEGARL, "train", name, *overrides], tmp_path / "console.txt") as command:
+        command.succeed()
+    [step] = read_lines(tmp_path / "runs" / name / "metrics.jsonl")
+    assert step["train/logprob_gap_max"] < 1e-4
 
 
 @pytest.mark.slow

@@ -1,0 +1,107 @@
+"""Talking to Slurm."""
+
+import re
+import shlex
+import subprocess
+from pathlib import Path
+from typing import Literal
+
+from megarl.config.cluster import SlurmConfig
+from megarl.errors import MegarlError
+
+_ENDED = (
+    "BOOT_FAIL",
+    "CANCELLED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "PREEMPTED",
+    "TIMEOUT",
+)
+
+
+def directives(slurm: SlurmConfig, name: str, *, nodes: int, gpus: bool) -> list[str]:
+    """The options of `sbatch` that every job of ours has."""
+    values = {
+        "job-name": name,
+        "nodes": nodes,
+        "ntasks-per-node": 1,
+        "gpus-per-node": slurm.gpus_per_node if gpus else None,
+        "cpus-per-task": slurm.cpus_per_node,
+        "mem": slurm.memory,
+        "partition": slurm.partition,
+        "account": slurm.account,
+        "time": slurm.time,
+        "open-mode": "append",
+    }
+    options = [f"--{key}={value}" for key, value in values.items() if value is not None]
+    return options + ["--exclusive"] * (slurm.cpus_per_node is None) + slurm.options
+
+
+def header(options: list[str]) -> str:
+    """The start of a batch script."""
+
+    def quoted(option: str) -> str:
+        key, _, value = option.partition("=")
+        plain = re.fullmatch(r"[\w.,:%@/+=-]*", value)
+        return option if plain else key + '="' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+
+    return "#!/bin/bash\n" + "".join(f"#SBATCH {quoted(option)}\n" for option in options)
+
+
+def sbatch(script: str, logs: Path, *, wait: bool = False) -> tuple[str, subprocess.Popen[str]]:
+    """The job's id, and `sbatch` itself, which with `wait` ends as the job does.
+
+    It runs in `logs`, so the script's output needs no path, which Slurm would read as a pattern.
+    """
+    logs.mkdir(parents=True, exist_ok=True)
+    command = ["sbatch", "--parsable", *["--wait"] * wait]
+    try:
+        pipe = subprocess.PIPE
+        process = subprocess.Popen(command, cwd=logs, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
+    except FileNotFoundError:
+        raise MegarlError("there is no `sbatch` on PATH; is this a Slurm login node?") from None
+    assert process.stdin and process.stdout and process.stderr
+    with process.stdin:
+        process.stdin.write(script)
+    if not (job := process.stdout.readline().strip().partition(";")[0]):
+        raise MegarlError(f"Slurm refused the job: {process.stderr.read().strip()}")
+    return job, process
+
+
+def submit_job(slurm: SlurmConfig, name: str, command: list[str], log: Path, *, gpus: bool = False) -> str:
+    """Run `command` on one node, in the present working directory. Returns the job's id."""
+    options = [*directives(slurm, name, nodes=1, gpus=gpus), "--output=/dev/null"]
+    body = f"exec >>{shlex.quote(str(log.absolute()))} 2>&1\ncd {shlex.quote(str(Path.cwd()))} || exit\n"
+    job, process = sbatch(f"{header(options)}{body}exec {shlex.join(command)}\n", log.parent)
+    process.wait()
+    return job
+
+
+def job_state(job: str) -> Literal["active", "done", "failed"]:
+    """A job that Slurm has forgotten counts as failed, so look for its result first."""
+    command = ["squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={job}"]
+    answer = subprocess.run(command, capture_output=True, text=True, check=False)
+    if answer.returncode and "Invalid job id" not in answer.stderr:
+        return "active"  # the controller is busy or restarting, and the job is unaffected
+    state = answer.stdout.strip()
+    return "done" if state == "COMPLETED" else "failed" if not state or state in _ENDED else "active"
+
+
+def python_command(slurm: SlurmConfig, python: str, folders: list[Path], *, gpus: bool) -> list[str]:
+    """How a job starts Python: this interpreter, or the container's with `folders` mounted."""
+    container = slurm.container
+    if container.image is None:
+        return [python, "-P"]
+    for folder in folders:
+        if set(str(folder)) & set(",:"):
+            raise MegarlError(
+                f"{container.program} cannot mount {folder}, as its name has a comma or a colon"
+            )
+    binds = [
+        word for bind in dict.fromkeys([*map(str, folders), *container.binds]) for word in ("--bind", bind)
+    ]
+    # -s and --no-home: packages in the user's home would shadow the image's.
+    options = ["--no-home", *["--nv"] * gpus, *binds, *container.options]
+    return [container.program, "exec", *options, container.image, container.python, "-P", "-s"]

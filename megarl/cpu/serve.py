@@ -1,0 +1,27 @@
+"""`python -m megarl.cpu.serve FLAGS` is `python -m sglang.launch_server FLAGS` on a CPU."""
+
+import argparse
+import os
+import runpy
+import sys
+import tempfile
+
+from megarl.cpu.sglang import FLAGS, install
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--tp-size", "--tp", "--tensor-parallel-size", type=int, default=1)
+    # Without these SGLang looks for its own address on the network, and listens on every interface.
+    os.environ.setdefault("SGLANG_HOST_IP", "127.0.0.1")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault(
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", f"file://{tempfile.mkdtemp()}/rendezvous"
+    )
+    install(parser.parse_known_args()[0].tp_size)
+    sys.argv[1:1] = FLAGS
+    runpy.run_module("sglang.launch_server", run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()

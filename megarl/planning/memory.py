@@ -1,0 +1,117 @@
+"""The bytes that each rank holds and receives, from the shapes of the model's tensors."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from megarl.config.schema import Config
+from megarl.models import Architecture, Layout
+from megarl.models.blocks import Attention
+from megarl.models.layout import is_frozen, stage_ranges
+
+_WIDTH = {"float32": 4, "bfloat16": 2, "float16": 2}
+_EMBEDDING, _HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    """Bytes on one rank of a pipeline stage. All but the activations are counted, not estimated."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    copies: int  # the reference model, and the base of delta syncs
+    activations: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.copies + self.activations
+
+
+def learner_memory(config: Config, architecture: Architecture, ranks: int) -> list[RankMemory]:
+    """For each pipeline stage."""
+    return [_stage_memory(config, architecture, ranks, stage) for stage in range(config.parallel.pp)]
+
+
+def server_weights(config: Config, architecture: Architecture) -> int:
+    """Bytes on one server rank, which is also what it receives in a dense `sharded` sync."""
+    tp, attention, total = config.rollout.servers.tp, architecture.attention, 0.0
+    for key, layout in architecture.megatron_tensors.items():
+        share = 1.0 if _replicated(key) or "_down_proj" in key else 1 / tp
+        if "linear_qkv" in key and share < 1 and isinstance(attention, Attention):
+            # A rank has at least one whole key and value head.
+            heads = attention.heads / tp + 2 * max(attention.kv_heads / tp, 1)
+            share = heads / (attention.heads + 2 * attention.kv_heads)
+        total += share * _bytes(config, layout)
+    return round(total)
+
+
+def sync_bytes(config: Config, architecture: Architecture) -> int:
+    """Received by all server ranks together in one dense sync."""
+    servers = config.rollout.servers
+    whole = sum(_bytes(config, layout) for layout in architecture.megatron_tensors.values())
+    each = server_weights(config, architecture) if config.sync.transport == "sharded" else whole
+    return each * servers.tp * (len(servers.urls) or servers.count)
+
+
+def _stage_memory(config: Config, architecture: Architecture, ranks: int, stage: int) -> RankMemory:
+    parallel, width = config.parallel, _WIDTH[config.model.dtype]
+    weights = trained = owned = 0.0
+    for key, layout in _stage_tensors(config, architecture, stage):
+        if ".experts.experts." in key:
+            split = parallel.ep * parallel.etp
+            replicas = ranks // parallel.pp // split
+        else:
+            whole = _replicated(key) or (
+                "_down_proj" in key and config.learner.backend == "transformer_engine"
+            )
+            split, replicas = 1 if whole else parallel.tp, ranks // parallel.pp // parallel.tp
+        rows = layout.shape[0] + (-layout.shape[0] % split if key in (_EMBEDDING, _HEAD) else 0)
+        count = rows * math.prod(layout.shape[1:]) / split
+        weights += count * (4 if layout.float32 else width)
+        if not layout.float32 and not is_frozen(layout.parts[0].box.name, config.learner.freeze):
+            trained += count
+            owned += count / replicas  # the distributed optimizer divides its state among replicas
+    state = 0 if config.optimizer.offload else 8 if width == 4 else 12  # two moments, and a master weight
+    copies = weights * (bool(config.algorithm.kl_coef) + config.sync.delta)
+    counts = weights, 4 * trained, state * owned, copies, _activations(config, architecture, stage)
+    return RankMemory(*map(round, counts))
+
+
+def _stage_tensors(config: Config, architecture: Architecture, stage: int) -> Iterator[tuple[str, Layout]]:
+    parallel, tensors = config.parallel, architecture.megatron_tensors
+    layers = {
+        layer
+        for span in stage_ranges(parallel, architecture.num_layers)[stage :: parallel.pp]
+        for layer in span
+    }
+    last = stage == parallel.pp - 1
+    for key, layout in tensors.items():
+        if key.startswith("decoder.layers."):
+            here = int(key.split(".")[2]) // 2 in layers
+        else:
+            here = stage == 0 or (last and architecture.tied) if key == _EMBEDDING else last
+        if here:
+            yield key, layout
+
+
+def _activations(config: Config, architecture: Architecture, stage: int) -> float:
+    """A rough figure for full micro-batches, with fused attention and experts evenly loaded."""
+    parallel, hidden, experts = config.parallel, architecture.hidden_size, architecture.experts
+    spans = stage_ranges(parallel, architecture.num_layers)[stage :: parallel.pp]
+    mlp = 3 * architecture.dense_width
+    if experts:
+        mlp = experts.top_k * (2 * hidden + 3 * experts.width) + 3 * experts.shared_width
+    layer = 10 * hidden + mlp  # values kept for each token
+    held = sum(map(len, spans)) * (parallel.pp - stage)  # an earlier stage has more micro-batches in flight
+    values = held * hidden + layer if config.learner.recompute else held * layer
+    tokens = config.learner.max_tokens_per_microbatch / parallel.tp / parallel.cp
+    return values * tokens * _WIDTH[config.model.dtype]
+
+
+def _replicated(key: str) -> bool:
+    return "norm" in key or ".router." in key
+
+
+def _bytes(config: Config, layout: Layout) -> int:
+    return math.prod(layout.shape) * (4 if layout.float32 else _WIDTH[config.model.dtype])

@@ -1,0 +1,57 @@
+"""A server that someone else has started: `rollout.servers.urls`."""
+
+import asyncio
+import contextlib
+import os
+import time
+from dataclasses import replace
+
+from megarl.config.rollout import ServersConfig
+from megarl.errors import MegarlError
+from megarl.records import Endpoint
+from megarl.rollout.probing import answers, is_ready
+
+API_KEY_VARIABLE, ADMIN_KEY_VARIABLE = "MEGARL_SERVER_API_KEY", "MEGARL_SERVER_ADMIN_KEY"
+_PROBE_SECONDS = 2  # often, so that requests wait for it and do not use up their retries
+
+
+def external_endpoints(servers: ServersConfig) -> list[Endpoint]:
+    if servers.urls and not os.environ.get(ADMIN_KEY_VARIABLE):
+        raise MegarlError(
+            f"rollout.servers.urls needs the servers' --admin-api-key in ${ADMIN_KEY_VARIABLE}, "
+            f"and their --api-key, if they have one, in ${API_KEY_VARIABLE}"
+        )
+    keys = os.environ.get(API_KEY_VARIABLE, "none"), os.environ.get(ADMIN_KEY_VARIABLE, "")
+    return [Endpoint(f"server-{number}", url.rstrip("/"), *keys) for number, url in enumerate(servers.urls)]
+
+
+class ExternalServer:
+    """It cannot be started or stopped from here. So a start waits for it, and a stop only leaves it."""
+
+    def __init__(self, endpoint: Endpoint, config: ServersConfig) -> None:
+        self._endpoint, self._config = endpoint, config
+        self._left = asyncio.Event()
+
+    async def start(self) -> Endpoint:
+        deadline = time.monotonic() + self._config.start_timeout
+        while not await asyncio.to_thread(is_ready, self._endpoint):
+            if time.monotonic() > deadline:
+                raise MegarlError(f"{self._endpoint.url} was not ready within rollout.servers.start_timeout")
+            await asyncio.sleep(0.5)
+        self._left.clear()
+        # It may have been restarted, so it counts as a new one, which is sent all the weights.
+        self._endpoint = replace(self._endpoint, incarnation=self._endpoint.incarnation + 1)
+        return self._endpoint
+
+    async def watch(self) -> str | None:
+        try:
+            while await asyncio.to_thread(answers, self._endpoint, self._config.hang_timeout):
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._left.wait(), _PROBE_SECONDS)
+                    break
+        except TimeoutError:
+            return None
+        return f"stopped answering at {self._endpoint.url}"
+
+    async def stop(self) -> None:
+        self._left.set()

@@ -1,0 +1,76 @@
+"""Each recipe's servers are placed on a real Ray cluster whose GPUs are only numbers."""
+
+import json
+import sys
+
+import pytest
+
+from megarl.cluster.allocation import allocate
+from megarl.preflight import check_job
+from tests.support.recipes import SHAPES, recipe_overrides
+from tests.support.runs import Command
+
+pytestmark = pytest.mark.engines
+
+
+def place(name, overrides):
+    """Runs in a process of its own, since Ray reads its settings when it is first imported."""
+    import os
+    from pathlib import Path
+
+    from megarl.cluster.raylet import NodeSpec, ray_settings, start_raylet
+
+    job = check_job(name, overrides)
+    allocation, gpus = (
+        allocate(job.config, job.ranks),
+        [str(n) for n in range(job.config.slurm.gpus_per_node)],
+    )
+    spare = gpus[allocation.ranks_per_node :]
+    # Learner nodes that have no GPU to offer are all alike, so one stands for them.
+    learners = [spare] * (allocation.learner_nodes if spare else 1)
+    head, key = None, os.urandom(16).hex()
+    os.environ.update(ray_settings("127.0.0.1", key))
+    for offered in learners + [gpus] * allocation.server_nodes:
+        _, head = start_raylet(NodeSpec("127.0.0.1", head, offered, bool(offered)), key, Path("ray.log"))
+
+    import ray
+
+    from megarl.cluster.placement import check_room, server_places
+    from megarl.errors import MegarlError
+
+    @ray.remote(num_cpus=0)
+    class Supervisor:
+        def where(self):
+            return ray.get_runtime_context().get_node_id(), os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+
+    ray.init(head)
+    check_room(job.config, len(learners))
+    actors = [[Supervisor.options(**at).remote() for at in parts] for parts in server_places(job.config)]
+    servers = [ray.get([actor.where.remote() for actor in parts], timeout=300) for parts in actors]
+    shared = [node["NodeID"] for node in ray.nodes() if node["Resources"].get("GPU", 0) < len(gpus)]
+    learner = [(node, gpu) for node in shared for gpu in gpus[: allocation.ranks_per_node]]
+    with pytest.raises(MegarlError) as refusal:
+        check_room(check_job(name, [*overrides, "rollout.servers.count=99"]).config, len(learners))
+    Path("places.json").write_text(json.dumps([learner, servers, str(refusal.value)]))
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_no_gpu_is_given_to_two_roles(name, tmp_path):
+    overrides = recipe_overrides(name, tmp_path, None)
+    with Command(
+        [sys.executable, "-m", "tests.cluster.test_placement", name, *overrides], tmp_path / "out"
+    ) as run:
+        run.succeed()
+    learner, servers, refusal = json.loads((tmp_path / "places.json").read_text())
+    wanted = check_job(name, overrides).config.rollout.servers
+    taken = [(node, gpu) for parts in servers for node, gpus in parts for gpu in gpus]
+    assert len(set(taken)) == len(taken) == wanted.count * wanted.tp
+    assert learner
+    assert not set(taken) & set(map(tuple, learner))
+    assert all(len({node for node, _ in parts}) == wanted.nodes for parts in servers)
+    assert f"the rollout servers need {99 * wanted.tp} GPUs" in refusal
+    assert f"the learner leaves {len(taken)} " in refusal
+
+
+if __name__ == "__main__":
+    place(sys.argv[1], sys.argv[2:])

@@ -1,0 +1,17 @@
+"""A real Slurm cluster for one command."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+needs_slurm = pytest.mark.skipif(
+    os.geteuid() != 0 or not shutil.which("slurmctld"),
+    reason="needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2",
+)
+
+
+def on_slurm(command, nodes=2):
+    """The arguments that run `command` on the login node of a new cluster, whose nodes have 4 CPUs each."""
+    return ["bash", Path(__file__).with_name("local_slurm.sh"), str(nodes), *command]
