@@ -20,6 +20,9 @@ _ROPE_KEYS = {
         "mscale_all_dim",
     },
 }
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+# The tables of tensors have an entry for each of these, so an absurd number must not reach them.
+_MOST = {"num_hidden_layers": 1024, "num_attention_heads": 4096} | dict.fromkeys(_EXPERT_COUNTS, 4096)
 
 
 class Settings:
@@ -35,8 +38,9 @@ class Settings:
         """A whole number, under the first of these names that is there."""
         key = next((key for key in keys if key in self.values), keys[0])
         value = self._get(key, default)
-        if type(value) is not int or value < least:
-            self.refuse(key, f"it must be a whole number from {least}")
+        most = _MOST.get(key, 2**31 - 1)
+        if type(value) is not int or not least <= value <= most:
+            self.refuse(key, f"it must be a whole number from {least} to {most}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
@@ -81,7 +85,7 @@ class Settings:
         return Attention(heads, kv_heads, head_dim, **options)
 
     def experts(self, **options: Any) -> Experts:
-        count = self.size("num_experts", "num_local_experts", "n_routed_experts")
+        count = self.size(*_EXPERT_COUNTS)
         experts = Experts(count, self.size("num_experts_per_tok"), **options)
         if experts.top_k > count:
             self.refuse("num_experts_per_tok", f"there are {count} experts")

@@ -25,7 +25,7 @@ def check(folder, *, dp=1, tolerance=1e-5, data=None, packing=None, frozen=lambd
         Job(config, [[trajectories]], **packing or {}), dp * fewest_ranks(config.parallel)
     )
     error, name = worst({name: x / -GAIN for name, x in change(weights, config).items()}, expected)
-    print(f"gradient error {error:.1e}")
+    print(f"gradient error {error:.1e}")  # the figure in docs/learner.md
     assert error < tolerance, name
     norm = math.sqrt(sum(x.double().square().sum() for x in expected.values()))
     assert metrics["train/grad_norm"] == pytest.approx(norm, rel=tolerance)

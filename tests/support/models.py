@@ -56,15 +56,18 @@ FAMILIES = {
             "mscale_all_dim": 0.8,
         },
     },
-    "glm4_moe": DEEPSEEK_MLPS | {"head_dim": 16, "attention_bias": True, "use_qk_norm": True},
+    "glm4_moe": DEEPSEEK_MLPS
+    | {"n_group": 1, "topk_group": 1, "head_dim": 16, "attention_bias": True, "use_qk_norm": True},
     "granitemoe": {
         "tie_word_embeddings": True,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
         "attention_multiplier": 0.25,
         "embedding_multiplier": 3.0,
         "residual_multiplier": 0.6,
         "logits_scaling": 1.5,
     },
-    "mixtral": {},
+    "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2},
     "qwen3": {"head_dim": 16},
     "qwen2": {},
     "llama": {

@@ -1,0 +1,116 @@
+"""The `megatron` section, and all of the Transformer Engine back end that can be checked without it."""
+
+import dataclasses
+import importlib.util
+from pathlib import Path
+
+import pytest
+import torch
+
+from megarl.errors import ConfigError, MegarlError
+from megarl.models import read_architecture
+from megarl.models.megatron_fields import field_types, refusal
+from tests.learner.cases import make_config, make_learner
+from tests.learner.test_gradients import check
+from tests.support.models import FAMILIES
+from tests.support.ranks import run_ranks
+
+pytestmark = pytest.mark.engines
+ENGINE = {
+    "run": {"device": "cuda"},
+    "model": {"dtype": "bfloat16"},
+    "learner": {"backend": "transformer_engine"},
+}
+
+
+def field_names(configs):
+    from megatron.core.transformer import MLATransformerConfig
+
+    from megarl.learner.transformer_config import derived_fields, tuning_fields
+
+    pairs = [(config, read_architecture(Path(config.model.path))) for config in configs]
+    derived, tuning = (
+        {name for pair in pairs for name in get(*pair)} for get in (derived_fields, tuning_fields)
+    )
+    return {field.name for field in dataclasses.fields(MLATransformerConfig)}, derived, tuning
+
+
+def test_the_section_knows_megatrons_fields_and_refuses_those_that_are_derived(model):
+    configs = [make_config(model(family), **ENGINE) for family in FAMILIES]
+    configs.append(make_config(model("llama"), learner={"recompute": True}))
+    [(fields, derived, tuning)] = run_ranks(1, field_names, configs)
+    assert field_types().keys() == fields >= derived | tuning
+    assert {name for name in derived if not refusal(name)} == set()
+    assert {name for name in tuning if refusal(name)} == set()
+
+
+def test_a_field_reaches_megatron_and_selective_recomputation_keeps_the_gradient(model):
+    selective = {"recompute_granularity": "selective", "recompute_modules": ["core_attn", "moe"]}
+    check(model("qwen3_moe"), parallel={"ep": 2}, megatron=selective, algorithm={"aux_loss_coef": 0.1})
+    with pytest.raises(MegarlError, match=r"Megatron refuses .* sets recompute_granularity"):
+        run_ranks(
+            1, make_learner, make_config(model("qwen3_moe"), megatron={"recompute_granularity": "most"})
+        )
+
+
+def test_the_learner_refuses_what_the_checks_refuse(model):
+    with pytest.raises(ConfigError, match="routing replay"):
+        run_ranks(1, make_learner, make_config(model("qwen3_moe"), megatron={"moe_router_fusion": True}))
+
+
+def settings(config):
+    from megarl.learner.transformer_config import transformer_config
+
+    transformer_config(config, read_architecture(Path(config.model.path)))
+
+
+@pytest.mark.skipif(importlib.util.find_spec("transformer_engine") is not None, reason="it is installed")
+def test_a_missing_back_end_is_named(model):
+    with pytest.raises(MegarlError, match=r"transformer_engine is not installed. Install megarl\[cuda\]"):
+        run_ranks(1, settings, make_config(model("qwen3_moe"), **ENGINE))
+
+
+# Sizes that the fused kernels take.
+ALIGNED = {"hidden_size": 256, "intermediate_size": 128, "initializer_range": 0.03}
+LATENT = {
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "q_lora_rank": 64,
+    "kv_lora_rank": 64,
+}
+SIZES = {
+    "qwen3_moe": ALIGNED | {"head_dim": 64, "moe_intermediate_size": 64},
+    "deepseek_v3": ALIGNED | LATENT | {"moe_intermediate_size": 64},
+    "granitemoe": ALIGNED,
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", SIZES)
+@pytest.mark.parametrize("parallel", [{}, {"tp": 2}, {"pp": 2}, {"ep": 2}, {"cp": 2}], ids=str)
+@pytest.mark.parametrize(
+    ("backend", "dtype", "tolerance"), [("torch", "float32", 1e-4), ("transformer_engine", "bfloat16", 0.15)]
+)
+def test_gradients_on_a_gpu(model, family, parallel, backend, dtype, tolerance):
+    if parallel and torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    sections = ENGINE | {"model": {"dtype": dtype}, "learner": {"backend": backend, "kernels": "triton"}}
+    check(
+        model(family, **SIZES[family]),
+        tolerance=tolerance,
+        data={"noise": 0.0},
+        parallel=parallel,
+        **sections,
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("option", ["offload", "deepep"])
+def test_options_of_the_transformer_engine_back_end(model, option):
+    sections = ENGINE | {"optimizer": {"offload": True}}
+    if option == "deepep":
+        if not importlib.util.find_spec("deep_ep") or torch.cuda.device_count() < 2:
+            pytest.skip("needs DeepEP and two CUDA devices")
+        sections = ENGINE | {"learner": ENGINE["learner"] | {"dispatcher": "deepep"}, "parallel": {"ep": 2}}
+    check(model("qwen3_moe", **SIZES["qwen3_moe"]), tolerance=0.15, data={"noise": 0.0}, **sections)
