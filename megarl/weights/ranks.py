@@ -57,7 +57,11 @@ class Inventory:
 
     @classmethod
     def collect(cls, ranks: Ranks, architecture: Architecture, shards: Sequence[Shard]) -> "Inventory":
-        held = ranks.everyones([(shard.box, dtype_name(shard.view.dtype)) for shard in shards])
+        return cls.of(architecture, ranks.everyones([(box, dtype_name(view.dtype)) for box, view in shards]))
+
+    @classmethod
+    def of(cls, architecture: Architecture, held: Sequence[Sequence[tuple[Box, str]]]) -> "Inventory":
+        """`held` has each rank's boxes with their types."""
         holdings = Holdings((box for box, _ in boxes) for boxes in held)
         for name, shape in architecture.hf_shapes.items():
             holdings.parts(Box.whole(name, shape))  # raises unless the ranks hold all of it

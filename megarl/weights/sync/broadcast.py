@@ -109,6 +109,7 @@ class _Group:
             raise ServerFailure(f"broadcast: {error}") from None
 
     def close(self) -> None:
-        self._link.close()
-        with suppress(ServerFailure, MegarlError):  # it may be dead; if not, it should free its side
+        # The server goes first, if it is alive: gloo would otherwise wait out a broadcast that it refused.
+        with suppress(ServerFailure, MegarlError):
             Server(self._endpoint, timeout=2).call("destroy_weights_update_group", group_name=self._name)
+        self._link.close()

@@ -199,7 +199,7 @@ class _Commander:
 
 
 class _NoTensor:
-    """Unpickles as an empty tensor. Once Megatron is imported, a real one pickles in a way that kills SGLang."""
+    """Unpickles as an empty tensor. With Megatron imported, the pickle of a real one kills SGLang."""
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return torch.nn.Parameter, ()

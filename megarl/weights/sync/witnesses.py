@@ -12,6 +12,7 @@ from megarl.weights.ranks import EMBEDDING, HEAD
 from megarl.weights.sync.server import Server, ServerFailure, for_each, healthy
 from megarl.weights.sync.transport import Sender
 
+_IN_EVERY_LAYER = ".input_layernorm.weight"
 type _Checksums = list[dict[str, str]]  # for each of the server's ranks, by parameter
 
 
@@ -104,6 +105,6 @@ def _choose(first: _Checksums, second: _Checksums, expected: dict[str, set[str]]
     if uncovered := sorted({name for one, other in pairs for name in one if one[name] != other[name]}):
         raise MegarlError(f"none of the learner's tensors fills all of {some(uncovered)}")
     names = [name for name, sums in expected.items() if all(rank.get(name) in sums for rank in second)]
-    if not names:
-        raise MegarlError("none of its norms and routers equals the learner's; is its --dtype model.dtype?")
+    if absent := [name for name in expected if name.endswith(_IN_EVERY_LAYER) and name not in names]:
+        raise MegarlError(f"its model skips or rounds {some(absent)}; is it the learner's, in model.dtype?")
     return names

@@ -1,0 +1,73 @@
+"""What the tests of a sync do on the learner's ranks, and how they judge a server."""
+
+import base64
+import functools
+import pickle
+
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM
+
+from megarl.config.sync import SyncConfig
+from megarl.models import read_architecture
+from megarl.weights.sync.flags import server_flags
+from megarl.weights.sync.publisher import Publisher
+from tests.support.servers import post, running_server
+
+PROMPT = list(range(3, 99, 4))  # always the same, so that a stale prefix cache would show
+
+
+def serving(folder, logs, **options):
+    return running_server(folder, logs, sync_flags=server_flags(SyncConfig()), **options)
+
+
+def make_publisher(folder, shards, scratch, architecture=None, **sync):
+    architecture = architecture or read_architecture(folder)
+    options = {"host": "127.0.0.1", "source": folder, "scratch": scratch}
+    return Publisher(
+        SyncConfig(**{"timeout": 120.0} | sync), architecture, shards, dist.group.WORLD, **options
+    )
+
+
+def on_leader(function, *args):
+    """Runs it on rank 0 while the others wait."""
+    result = function(*args) if dist.get_rank() == 0 else None
+    dist.barrier()
+    return result
+
+
+def generate(endpoint, tokens=6):
+    sampling = {"max_new_tokens": tokens, "ignore_eos": True}
+    return post(endpoint, "generate", input_ids=PROMPT, sampling_params=sampling, return_logprob=True)[
+        "meta_info"
+    ]
+
+
+def overwrite(endpoint, ranks, tensors):
+    """Change a server's weights through SGLang's own route, behind the publisher's back."""
+    # Megatron replaces torch's reader of pickled tensors with its own, which SGLang refuses.
+    readers = b"megatron.core.safe_globals\nsafe_load_from_bytes", b"torch.storage\n_load_from_bytes"
+    payload = base64.b64encode(pickle.dumps(list(tensors.items()), 3).replace(*readers)).decode()
+    post(endpoint, "begin_weight_update")
+    post(endpoint, "update_weights_from_tensor", serialized_named_tensors=[payload] * ranks)
+    post(endpoint, "end_weight_update")
+
+
+def fill_with_nan(endpoint, ranks, folder):
+    shapes = read_architecture(folder).hf_shapes
+    shapes = shapes | {"lm_head.weight": shapes["model.embed_tokens.weight"]}
+    overwrite(endpoint, ranks, {name: torch.full(shape, torch.nan) for name, shape in shapes.items()})
+
+
+@functools.cache
+def _oracle(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+@torch.no_grad()
+def error(reply, folder):
+    """The largest difference between a reply's logprobs and those of transformers."""
+    logprobs, tokens, _ = zip(*reply["output_token_logprobs"], strict=True)
+    logits = _oracle(folder)(torch.tensor([PROMPT + list(tokens)])).logits[0, len(PROMPT) - 1 : -1]
+    expected = logits.log_softmax(-1)[range(len(tokens)), list(tokens)]
+    return float((expected - torch.tensor(logprobs)).abs().max())

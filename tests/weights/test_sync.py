@@ -1,0 +1,130 @@
+"""Each transport, from real Megatron ranks into a real SGLang server."""
+
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from megarl.models import read_architecture
+from megarl.records import Endpoint
+from megarl.weights.load import load_weights
+from tests.support.ranks import run_ranks
+from tests.weights.files import editing, tensors_in
+from tests.weights.learners import make_learner
+from tests.weights.syncing import error, fill_with_nan, generate, make_publisher, on_leader, serving
+
+pytestmark = pytest.mark.engines
+
+TINY, WHOLE = 0.002, 64.0  # MiB
+LONG = 4000  # tokens; far more than a server generates before it is paused
+
+
+def case(family, learner, server, *, slow=False, dtype="float32", **model):
+    name = "-".join([family, dtype, *(f"{key}{value}" for key, value in (server | model).items())])
+    return pytest.param((family, model, learner, server, dtype), id=name, marks=[pytest.mark.slow] * slow)
+
+
+CASES = [
+    case("qwen3_moe", {"tp": 2, "ep": 2}, {"tp": 2, "ep": 2}, tie_word_embeddings=True),
+    case("deepseek_v3", {"pp": 2, "ep": 2}, {"tp": 2}),
+    case("deepseek_v3", {"tp": 2, "ep": 4}, {"tp": 2, "ep": 2}, dtype="bfloat16", slow=True),
+    case("qwen3_moe", {"ep": 4}, {"tp": 4}, slow=True),
+    case("glm4_moe", {"tp": 2, "etp": 2}, {"tp": 2, "ep": 2}, slow=True),
+    case("granitemoe", {"pp": 2, "etp": 2}, {"tp": 2}, slow=True),
+    case("mixtral", {"ep": 2}, {"tp": 2}, slow=True),
+    case("qwen3", {"tp": 2, "pp": 2, "vpp": 2}, {"tp": 1}, slow=True, tie_word_embeddings=True),
+    case("qwen2", {"tp": 2}, {"tp": 2}, slow=True),
+    case("llama", {"tp": 2, "pp": 2}, {"tp": 2}, slow=True),
+]
+
+
+@dataclass(frozen=True)
+class Setup:
+    versions: list  # folders: a model, another, and that one with 2% of its elements changed
+    parallel: dict
+    dtype: str
+    endpoint: Endpoint
+    server_ranks: int
+
+
+@pytest.fixture(scope="module", params=CASES)
+def setup(request, shared_model, tmp_path_factory):
+    family, options, parallel, server, dtype = request.param
+    work = tmp_path_factory.mktemp("sync")
+    options = options | {"max_position_embeddings": 2 * LONG}
+    if family == "deepseek_v3":  # the published configs have these, and SGLang needs them
+        options |= {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    first, second = (shared_model(family, seed=seed, **options) for seed in (0, 1))
+    with editing(third := shutil.copytree(second, work / "third")) as tensors:
+        generator = torch.Generator().manual_seed(0)
+        for x in tensors.values():
+            x += 0.1 * (torch.rand(x.shape, generator=generator) < 0.02)
+    with serving(first, work, dtype=dtype, **server) as (_, endpoint):
+        yield Setup([first, second, third], parallel, dtype, endpoint, server["tp"])
+
+
+def publish_versions(setup, scratch, sync):
+    """On each rank. Returns each sync's result, the reply after it, and the requests that were in flight."""
+    first, endpoint = setup.versions[0], setup.endpoint
+    learner = make_learner(first, setup.parallel, setup.dtype)
+    publisher = make_publisher(first, learner.shards, scratch, **sync)
+    results, replies, running = [], [], []
+
+    def start_requests():
+        pool = ThreadPoolExecutor(3)
+        requests = [pool.submit(generate, endpoint, LONG) for _ in range(3)]
+        generate(endpoint, 2)  # by the time this is done, the others have begun
+        time.sleep(0.1)
+        return requests
+
+    for version, folder in enumerate(setup.versions):
+        load_weights(folder, read_architecture(folder), learner.shards())
+        if version == 1:
+            running = on_leader(start_requests) or []
+        elif version == 0 or not sync.get("delta"):
+            on_leader(fill_with_nan, endpoint, setup.server_ranks, first)
+        results.append(publisher.publish(version, [endpoint]))
+        assert not results[-1].failed
+        replies.append(on_leader(generate, endpoint))
+    publisher.close()
+    return results, replies, [request.result() for request in running]
+
+
+SYNCS = [
+    {"transport": "sharded", "bucket_mb": TINY},
+    {"transport": "sharded", "bucket_mb": WHOLE},
+    {"transport": "sharded", "bucket_mb": 0.02, "delta": True},
+    {"transport": "broadcast", "bucket_mb": TINY},
+    {"transport": "broadcast", "bucket_mb": WHOLE},
+    {"transport": "disk", "bucket_mb": TINY},
+    {"transport": "disk", "bucket_mb": WHOLE},
+]
+
+
+@pytest.mark.parametrize("sync", SYNCS, ids=lambda sync: "-".join(map(str, sync.values())))
+def test_one_sync_gives_transformers_logprobs_over_nan_and_with_requests_in_flight(setup, sync, tmp_path):
+    outcomes = run_ranks(4, publish_versions, setup, tmp_path, sync)
+    results, replies, interrupted = outcomes[0]
+    assert all(theirs == results for theirs, _, _ in outcomes)
+    tolerance = 1e-4 if setup.dtype == "float32" else 0.3
+    for version, (folder, reply) in enumerate(zip(setup.versions, replies, strict=True)):
+        assert reply["weight_version"] == str(version)
+        assert error(reply, folder) < tolerance
+    assert error(replies[1], setup.versions[0]) > tolerance
+
+    assert [reply["finish_reason"]["type"] for reply in interrupted] == ["abort"] * 3
+    assert {span["version"] for reply in interrupted for span in reply["weight_versions"]} == {"0"}
+    assert not list(tmp_path.iterdir())
+
+    itemsize = getattr(torch, setup.dtype).itemsize
+    whole = sum(x.numel() * itemsize for x in tensors_in(setup.versions[0]).values())
+    dense, last = (result.metrics["sync/bytes"] for result in results[1:])
+    if sync.get("delta"):
+        assert last < 0.1 * dense
+    elif sync["transport"] == "sharded":
+        assert whole <= dense == last < 1.25 * whole
+    else:
+        assert dense == last >= setup.server_ranks * whole
