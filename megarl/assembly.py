@@ -15,6 +15,7 @@ from megarl.cluster.ranks import Ranks
 from megarl.config.schema import Config
 from megarl.monitor.monitor import Monitor
 from megarl.preflight import Job
+from megarl.processes.network import LOOPBACK
 from megarl.rollout.checks import replays_routes
 from megarl.rollout.server import ServerSpec
 from megarl.runfolder import RunFolder
@@ -33,6 +34,10 @@ def run_job(
     monitor.say(_introduction(job, folder))
     if origin.checkpoint:
         monitor.say(f"Resuming from {origin.checkpoint}")
+    if ranks.host == LOOPBACK and (config.cluster.server_nodes or ranks.size > ranks.local_size):
+        monitor.warn(
+            f"this node listens on {LOOPBACK}. If the others are other machines, set GLOO_SOCKET_IFNAME"
+        )
     with ray_cluster(config, ranks, folder, cleanup):
         with monitor.phase("servers"):  # they start while the learner loads
             _controller = _start_rollouts(job, ranks, folder, origin.model)
@@ -65,20 +70,18 @@ def _introduction(job: Job, folder: RunFolder) -> str:
 def _start_rollouts(job: Job, ranks: Ranks, folder: RunFolder, model: Path) -> Any:
     """The actors live as long as the result does."""
     # Imported late: ray reads its settings on import.
-    from megarl.cluster.placement import check_not_shared, check_room, cpu_threads, server_places
+    import ray
+
+    from megarl.cluster.placement import cpu_threads, find_places
     from megarl.rollout.actors import start_actors
 
     config, controller = job.config, None
     learner_threads, server_threads = cpu_threads(config, ranks.local_size)
     if config.run.device == "cpu":
         torch.set_num_threads(learner_threads)
-    elif config.cluster.ray_address and not config.rollout.servers.urls:
-        check_not_shared(ranks.host, torch.cuda.device_count(), ranks.local_size)
+    nodes = ranks.gather(ray.get_runtime_context().get_node_id())[:: ranks.local_size]
     if ranks.leader:
-        places = []
-        if not config.rollout.servers.urls:
-            check_room(config, learner_nodes=ranks.size // ranks.local_size)
-            places = server_places(config)
+        places = find_places(config, nodes)
         spec = ServerSpec(
             model=model,
             device=config.run.device,

@@ -33,10 +33,15 @@ def _about() -> None:
 def train(config: ConfigName, overrides: Overrides = None) -> None:
     """Train on this machine. The same command again resumes."""
     from megarl.cluster.launcher import launch
+    from megarl.cluster.nodes import visible_gpus
     from megarl.preflight import check_job
     from megarl.runfolder import RunFolder
 
     job = check_job(config, overrides or [])
+    if job.config.run.device == "cuda" and (gpus := len(visible_gpus("cuda"))) < job.ranks:
+        raise MegarlError(
+            f"the learner has {job.ranks} ranks, but this machine has {gpus} GPUs; see `megarl slurm`"
+        )
     raise typer.Exit(launch([config, *(overrides or [])], job.ranks, RunFolder(job.config.run.dir)))
 
 
@@ -79,7 +84,7 @@ def slurm(
 
     array = prepare_array(config, overrides or [], sweep or [])
     if dry_run:
-        print(array.script, end="")
+        print(array.script(), end="")
     else:
         raise typer.Exit(submit_array(array, wait=wait))
 

@@ -1,6 +1,7 @@
 """The life of one learner process: its checks, where its output goes, and how it ends."""
 
 import contextlib
+import json
 import os
 import signal
 import sys
@@ -9,6 +10,7 @@ import traceback
 from pathlib import Path
 from typing import NoReturn, TextIO
 
+from megarl.cluster.launcher import REPORTED
 from megarl.errors import MegarlError
 from megarl.monitor.console import Console, printable
 from megarl.monitor.monitor import Monitor
@@ -87,3 +89,6 @@ def _report(message: str, err: TextIO, *, first: bool) -> None:
     if not first:
         time.sleep(_ECHO_SECONDS)  # torchrun ends this rank once the first one has exited
     print(f"error: {printable(message, keep='\n')}", file=err)
+    if summary := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        with contextlib.suppress(OSError):  # as on a full disk
+            Path(summary).write_text(json.dumps({"message": REPORTED, "timestamp": int(time.time())}))

@@ -1,9 +1,11 @@
 """How `slurm.nodes` nodes are divided between the learner and the servers."""
 
+import importlib.util
 import math
+import os
 from dataclasses import dataclass
 
-from megarl.config.rollout import ServersConfig
+from megarl.config.rollout import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, ServersConfig
 from megarl.config.schema import Config
 from megarl.errors import ConfigError
 
@@ -65,6 +67,15 @@ def cluster_problems(config: Config) -> list[str]:
         )
     if cluster.server_nodes and (servers.urls or cluster.ray_address):
         problems.append("cluster.server_nodes must be 0 with rollout.servers.urls or cluster.ray_address")
+    if servers.urls and not os.environ.get(ADMIN_KEY_VARIABLE):
+        problems.append(
+            f"rollout.servers.urls needs the servers' --admin-api-key in ${ADMIN_KEY_VARIABLE}, "
+            f"and their --api-key, if they have one, in ${API_KEY_VARIABLE}"
+        )
+    if config.checkpoint.background and not importlib.util.find_spec("nvidia_resiliency_ext"):
+        problems.append(
+            "checkpoint.background needs nvidia-resiliency-ext, which is in megarl's extra `cuda`"
+        )
     if len({url.rstrip("/") for url in servers.urls}) < len(servers.urls):
         problems.append("rollout.servers.urls names a server twice")
     return problems

@@ -43,7 +43,7 @@ else
     on 0 "$learner_nodes" -m torch.distributed.run \
         --nnodes "$learner_nodes" --nproc-per-node "$ranks_per_node" \
         --rdzv-backend c10d --rdzv-endpoint "$(hostname):$port" --rdzv-id "$SLURM_JOB_ID" \
-        -m megarl.train "$config" "${settings[@]}" &
+        -m megarl.train "${config//\$/\$\$}" "${settings[@]//\$/\$\$}" & # torchrun reads $$ as $
 fi
 learner=$!
 if ((server_nodes > 0)); then
@@ -51,20 +51,24 @@ if ((server_nodes > 0)); then
     servers=$!
 fi
 
-# If the server nodes fail, the learner would wait for them in vain.
+# If the server nodes fail, the learner is given time for a checkpoint, and then the task fails.
+lost=0
 while kill -0 "$learner" 2>/dev/null; do
     if [[ ${servers-} ]] && ! kill -0 "$servers" 2>/dev/null; then
-        wait "$servers" || exit
+        wait "$servers" || { lost=$?; touch "$run_dir/STOP"; SECONDS=0; }
         servers=
     fi
+    if ((lost)) && ((SECONDS > grace)); then exit "$lost"; fi
     sleep 1
 done
 wait "$learner"
 code=$?
+code=$((code ? code : lost))
 if [[ ${servers-} ]]; then kill "$servers" 2>/dev/null; wait "$servers"; fi
 
 if ((code == 0)) && $signalled && [[ ! -e $run_dir/STOP ]]; then
-    scontrol requeue "$SLURM_JOB_ID"
+    # Not $SLURM_JOB_ID, which for one of the tasks is that of the whole array.
+    scontrol requeue "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"
     exit
 fi
 rm -f "$run_dir/STOP"
@@ -88,9 +92,11 @@ def batch_script(config_file: Path, config: Config, root: Path, tasks: list[Task
     lines = [
         "",
         "set -u",
+        "export PYTHONSAFEPATH=1 # files in the working directory must not shadow libraries",
         f"cd {shlex.quote(str(Path.cwd()))} || exit",
         f"python=({shlex.join(python)})",
         f"config={shlex.quote(str(config_file))}",
+        f"grace={slurm.signal_seconds}",
         "",
         'case "$SLURM_ARRAY_TASK_ID" in',
         *(line for number, task in enumerate(tasks) for line in _case(number, task)),

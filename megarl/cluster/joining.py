@@ -7,9 +7,9 @@ import signal
 import socket
 from collections.abc import Iterator
 
-from megarl.cluster.nodes import ClusterFile, visible_gpus
+from megarl.cluster.nodes import ClusterFile, learner_node, visible_gpus
 from megarl.cluster.ranks import Ranks
-from megarl.cluster.raylet import NodeSpec, ray_settings, start_raylet
+from megarl.cluster.raylet import ray_settings, start_raylet
 from megarl.config.schema import Config
 from megarl.errors import MegarlError
 from megarl.runfolder import RunFolder
@@ -45,8 +45,7 @@ def _start_private(config: Config, ranks: Ranks, folder: RunFolder, cleanup: con
     os.environ.update(ray_settings(ranks.host, key))
 
     def start(head: str | None) -> str:
-        spare = visible_gpus(config.run.device)[ranks.local_size :]
-        spec = NodeSpec(ranks.host, head, spare, for_servers=bool(spare) or not config.cluster.server_nodes)
+        spec = learner_node(config, ranks.host, head, visible_gpus(config.run.device), ranks.local_size)
         child, address = start_raylet(spec, key, folder.logs / f"ray-{socket.gethostname()}-{ranks.rank}.log")
         cleanup.callback(child.stop)
         return address

@@ -13,6 +13,7 @@ from megarl.processes.linux import die_with_parent
 from megarl.runfolder import RunFolder
 
 RENDEZVOUS_VARIABLE = "MEGARL_RENDEZVOUS"
+REPORTED = "megarl has printed the cause above"  # a rank's message to torchrun
 _ENTRY = Path(__file__).resolve().parents[1] / "train.py"
 
 
@@ -32,6 +33,7 @@ def launch(arguments: Sequence[str], ranks: int, folder: RunFolder) -> int:
             ),
         ]
         settings = {RENDEZVOUS_VARIABLE: f"{scratch}/ranks", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+        arguments = [argument.replace("$", "$$") for argument in arguments]  # torchrun reads $$ as $
         command = [sys.executable, "-P", "-m", __name__, str(os.getpid()), *flags, str(_ENTRY), *arguments]
         # In a session of its own, so that Ctrl-C reaches us and not torchrun, which would end the ranks.
         torchrun = subprocess.Popen(command, env=os.environ | settings, start_new_session=True)
@@ -71,11 +73,17 @@ def _torchrun(parent: int, arguments: list[str]) -> int:
     try:
         run.run(run.parse_args(arguments))
     except ChildFailedError as error:
+        reported = any(failure.message == REPORTED for failure in error.failures.values())
         for rank, failure in error.failures.items():
-            if (
-                failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM
-            ):  # torchrun ends the rest with that
-                print(f"error: learner rank {rank} was killed by {failure.signal_name()}", file=sys.stderr)
+            # When one rank has failed, torchrun ends the others with SIGTERM.
+            if failure.exitcode == -signal.SIGKILL or (not reported and rank == error.get_first_failure()[0]):
+                killed = failure.exitcode < 0
+                how = (
+                    f"was killed by {failure.signal_name()}" if killed else f"exited with {failure.exitcode}"
+                )
+                print(
+                    f"error: learner rank {rank} {how}; see logs/rank-{rank}.log in run.dir", file=sys.stderr
+                )
         return 1
     return 0
 

@@ -1,4 +1,4 @@
-"""A node that runs only servers: `megarl node`."""
+"""What each node offers to Ray, and the life of one that runs only servers."""
 
 import contextlib
 import json
@@ -48,18 +48,23 @@ def visible_gpus(device: str) -> list[str]:
     return named.split(",")[:count] if named else [str(number) for number in range(count)]
 
 
+def learner_node(config: Config, host: str, head: str | None, gpus: list[str], ranks: int) -> NodeSpec:
+    """The learner's ranks use the first GPUs, so Ray never hears of those."""
+    spare = gpus[ranks:]
+    return NodeSpec(host, head, spare, for_servers=bool(spare) or not config.cluster.server_nodes)
+
+
 def serve_node(config: Config) -> None:
     """Offer this node to the run until the run ends, joining again whenever the run restarts."""
     if not config.cluster.server_nodes:
         raise MegarlError("`megarl node` needs cluster.server_nodes of 1 or more")
     folder = RunFolder(config.run.dir)
     signal.signal(signal.SIGUSR1, lambda *_: folder.request_stop())  # as it does for `megarl train`
-    file, tried, joined = ClusterFile(folder), None, False
+    file, joined = ClusterFile(folder), False
     deadline = time.monotonic() + config.cluster.timeout
     while (cluster := file.read()) is not None or not joined:
-        if cluster is not None and cluster != tried:
-            tried = cluster
-            joined |= _serve(config, folder, file, cluster)
+        if cluster is not None and _serve(config, folder, file, cluster):
+            joined = True
             deadline = time.monotonic() + config.cluster.timeout
         elif time.monotonic() > deadline:
             raise MegarlError(f"no run announced itself in {file.path} within cluster.timeout")

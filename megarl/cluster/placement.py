@@ -2,10 +2,11 @@
 
 import os
 import time
+from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from megarl.cluster.allocation import room_problem
 from megarl.cluster.raylet import SERVER_NODE
@@ -13,8 +14,39 @@ from megarl.config.schema import Config
 from megarl.errors import MegarlError
 
 
-def server_places(config: Config) -> list[list[dict[str, Any]]]:
-    """Ray's options for the supervisor of each part of each server."""
+@dataclass(frozen=True)
+class Places:
+    """Ray's options for actors."""
+
+    servers: list[list[dict[str, Any]]]  # for the supervisor of each part of each server
+    beside_learner: list[dict[str, Any]]  # for each of its nodes: what runs there outlives a server's node
+
+
+def find_places(config: Config, learner_nodes: list[str]) -> Places:
+    """`learner_nodes` are Ray's ids, rank 0's first."""
+    beside = [
+        {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)} for node in learner_nodes
+    ]
+    if config.rollout.servers.urls:
+        return Places([], beside)
+    if config.cluster.ray_address and config.run.device == "cuda":
+        _check_not_shared(learner_nodes)
+    _check_room(config, len(learner_nodes))
+    return Places(_server_places(config), beside)
+
+
+def _check_not_shared(learner_nodes: list[str]) -> None:
+    """A cluster that is not ours does not tell which of a node's GPUs it offers, so it may offer none."""
+    hosts = {node["NodeManagerAddress"] for node in _nodes() if node["NodeID"] in learner_nodes}
+    for node in _nodes():
+        if node["NodeManagerAddress"] in hosts and (gpus := int(node["Resources"].get("GPU", 0))):
+            raise MegarlError(
+                f"Ray offers {gpus} GPUs on {node['NodeManagerAddress']}, where the learner runs, and might "
+                "give a server the learner's own. Start that node's raylet with --num-gpus=0"
+            )
+
+
+def _server_places(config: Config) -> list[list[dict[str, Any]]]:
     servers = config.rollout.servers
     gpus = servers.tp // servers.nodes if config.run.device == "cuda" else 0
     resources = {} if config.cluster.ray_address else {SERVER_NODE: 0.001}
@@ -34,7 +66,7 @@ def server_places(config: Config) -> list[list[dict[str, Any]]]:
     ]
 
 
-def check_room(config: Config, learner_nodes: int) -> None:
+def _check_room(config: Config, learner_nodes: int) -> None:
     """Waits for the server nodes. Ray would wait for ever for resources that do not exist."""
     servers, cluster = config.rollout.servers, config.cluster
     deadline = time.monotonic() + cluster.timeout
@@ -52,18 +84,6 @@ def check_room(config: Config, learner_nodes: int) -> None:
         raise MegarlError(problem)
     if len(nodes) < servers.nodes:
         raise MegarlError(f"each rollout server needs {servers.nodes} nodes, but servers have {len(nodes)}")
-
-
-def check_not_shared(host: str, gpus: int, ranks: int) -> None:
-    """In a cluster that is not ours, the raylet of a learner's node must leave out the learner's GPUs."""
-    offered = int(
-        sum(node["Resources"].get("GPU", 0) for node in _nodes() if node["NodeManagerAddress"] == host)
-    )
-    if offered and offered > gpus - ranks:
-        raise MegarlError(
-            f"Ray offers {offered} GPUs on {host}, where the learner uses the first {ranks} of {gpus}. Start "
-            "that node's raylet with only the others in CUDA_VISIBLE_DEVICES, or with --num-gpus=0"
-        )
 
 
 def cpu_threads(config: Config, learners: int) -> tuple[int, int]:

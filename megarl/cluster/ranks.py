@@ -48,6 +48,12 @@ class Ranks:
             dist.broadcast_object_list(box, group=self.group)
         return box[0]
 
+    def gather[T](self, value: T) -> list[T]:
+        """Every rank's value, in order."""
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
     def barrier(self) -> None:
         dist.barrier(self.group)
 

@@ -93,7 +93,7 @@ def python_command(slurm: SlurmConfig, python: str, folders: list[Path], *, gpus
     """How a job starts Python: this interpreter, or the container's with `folders` mounted."""
     container = slurm.container
     if container.image is None:
-        return [python, "-P"]
+        return [python]
     for folder in folders:
         if set(str(folder)) & set(",:"):
             raise MegarlError(
@@ -102,6 +102,6 @@ def python_command(slurm: SlurmConfig, python: str, folders: list[Path], *, gpus
     binds = [
         word for bind in dict.fromkeys([*map(str, folders), *container.binds]) for word in ("--bind", bind)
     ]
-    # -s and --no-home: packages in the user's home would shadow the image's.
-    options = ["--no-home", *["--nv"] * gpus, *binds, *container.options]
-    return [container.program, "exec", *options, container.image, container.python, "-P", "-s"]
+    # Packages in the user's home would shadow the image's.
+    options = ["--no-home", "--env", "PYTHONNOUSERSITE=1", *["--nv"] * gpus, *binds, *container.options]
+    return [container.program, "exec", *options, container.image, container.python]

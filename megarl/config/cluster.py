@@ -44,7 +44,7 @@ class SlurmConfig(Section):
     """Asked for when `run.device` is `cuda`."""
     cpus_per_node: PositiveInt | None = None
     """Null asks for whole nodes."""
-    memory: Line | None = None
+    memory: Line | NonNegativeInt | None = None
     """For each node, as `512G`; null is Slurm's default."""
     partition: Line | None = None
     """Null is Slurm's default."""

@@ -1,5 +1,6 @@
 """Reading a YAML file and `key=value` overrides into plain values."""
 
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -39,7 +40,7 @@ def read_values(path: Path, overrides: Sequence[str]) -> tuple[dict[Any, Any], l
             problems.append(f"{override!r} is not of the form key=value")
             continue
         try:
-            values.merge_with_dotlist([f"{key}='{value}'" if _CLOCK_TIME.fullmatch(value) else override])
+            values.merge_with_dotlist([f"{key}={_as_meant(value)}"])
         except (OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
             problems.append(f"cannot apply {override!r}: {_first_line(error)}")
     try:
@@ -48,6 +49,17 @@ def read_values(path: Path, overrides: Sequence[str]) -> tuple[dict[Any, Any], l
         raise ConfigError([*problems, f"{error.full_key}: {_first_line(error)}"]) from None
     assert isinstance(plain, dict)
     return plain, problems
+
+
+def _as_meant(value: str) -> str:
+    """Quoted, if YAML would take it for a number of seconds, or part of it for a comment."""
+    misread = _CLOCK_TIME.fullmatch(value) or (re.search(r"(^|\s)#", value) and value[0] not in "'\"[{")
+    return json.dumps(value, ensure_ascii=False) if misread else value
+
+
+def merged_text(path: Path) -> str:
+    """A config that needs no base, with its `${...}` left as they are."""
+    return OmegaConf.to_yaml(_with_bases(path, ()))
 
 
 def _with_bases(path: Path, heirs: tuple[Path, ...]) -> DictConfig:

@@ -6,6 +6,9 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from megarl.config.section import Section
 
+# The environment variables that hold the keys of the servers in `urls`.
+API_KEY_VARIABLE, ADMIN_KEY_VARIABLE = "MEGARL_SERVER_API_KEY", "MEGARL_SERVER_ADMIN_KEY"
+
 
 class FilterConfig(Section):
     equal_rewards: bool = False
@@ -29,7 +32,7 @@ class ServersConfig(Section):
     """Expert parallelism among those ranks."""
     nodes: PositiveInt = 1
     """Nodes that each server's ranks are divided among."""
-    urls: list[Annotated[str, Field(pattern=r"^https?://[^/@\s]+(/\S*)?$")]] = []
+    urls: list[Annotated[str, Field(pattern=r"^https?://[\w.-]+(:\d{1,5})?(/\S*)?$")]] = []
     """Servers that were started elsewhere, to use in place of megarl's own."""
     args: dict[str, Any] = {}
     """Further SGLang flags, as `{mem_fraction_static: 0.8}`."""

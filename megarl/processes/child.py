@@ -11,6 +11,7 @@ from pathlib import Path
 # torchrun's own. A library in a child would take them for instructions about its process group.
 _TORCHRUN_PREFIXES = ("TORCHELASTIC_", "ROLE_", "GROUP_", "MASTER_", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 _TORCHRUN_NAMES = ("RANK", "WORLD_SIZE")
+_LONGEST_TMPDIR = 24  # Ray puts sockets 80 characters further down, and their paths may have only 107
 
 
 class Child:
@@ -19,7 +20,8 @@ class Child:
     def __init__(self, module: str, settings: Mapping[str, str], log: Path) -> None:
         """`settings` are added to its environment, which unlike arguments other users cannot read."""
         self.log = log
-        self.scratch = Path(tempfile.mkdtemp(prefix="megarl-"))
+        short = len(tempfile.gettempdir()) <= _LONGEST_TMPDIR
+        self.scratch = Path(tempfile.mkdtemp(prefix="megarl-", dir=None if short else "/tmp"))
         inherited = {
             name: value
             for name, value in os.environ.items()

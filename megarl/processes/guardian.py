@@ -17,13 +17,14 @@ from pathlib import Path
 
 import psutil
 
-from megarl.processes.linux import adopt_orphans
+from megarl.processes.linux import adopt_orphans, raise_file_limit
 
 POLL_SECONDS = 0.1
 
 
 def main(parent: int, scratch: str, command: list[str]) -> int:
     adopt_orphans()
+    raise_file_limit()
     stopping = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())
     try:

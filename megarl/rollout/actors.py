@@ -1,6 +1,7 @@
 """The thin Ray wrappers around the controller, the workers and the servers' supervisors."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Callable, Coroutine, Iterator
 from pathlib import Path
@@ -8,14 +9,16 @@ from typing import Any, cast
 
 import ray
 
+from megarl.cluster.placement import Places
 from megarl.config.schema import Config
 from megarl.errors import MegarlError
 from megarl.models import Architecture
+from megarl.processes.linux import raise_file_limit
 from megarl.processes.output import redirect_output
 from megarl.records import Endpoint
 from megarl.rollout.controller import Controller
 from megarl.rollout.external import ExternalServer, external_endpoints
-from megarl.rollout.fleet import Supervisor
+from megarl.rollout.fleet import Supervisor, Unreachable
 from megarl.rollout.server import Server, ServerSpec
 from megarl.rollout.spanning import SpanningServer
 from megarl.rollout.worker import Worker
@@ -24,9 +27,7 @@ CONTROLLER = "controller"
 _UNLIMITED = 1_000_000  # calls at once: a call that waits must never keep a hold from getting through
 
 
-def start_actors(
-    config: Config, architecture: Architecture, spec: ServerSpec, places: list[list[dict[str, Any]]]
-) -> Any:
+def start_actors(config: Config, architecture: Architecture, spec: ServerSpec, places: Places) -> Any:
     """The controller's handle, which keeps them all alive. Other ranks find it by its name."""
 
     def actor(kind: type, name: str, arguments: tuple[Any, ...], **options: Any) -> Any:
@@ -40,13 +41,14 @@ def start_actors(
             actor(_ServerActor, f"{name}.supervisor-{n}", (name, spec), **lasting | at)
             for n, at in enumerate(parts)
         ]
-        for name, parts in ((f"server-{number}", parts) for number, parts in enumerate(places))
+        for name, parts in ((f"server-{number}", parts) for number, parts in enumerate(places.servers))
     }
-    names = [f"worker-{number}" for number in range(config.rollout.workers)]
-    workers = {name: actor(_WorkerActor, name, (config, architecture, spec.model)) for name in names}
-    controller = actor(
-        _ControllerActor, CONTROLLER, (config, workers, servers, external_endpoints(spec.servers))
-    )
+    workers = {
+        f"worker-{number}": actor(_WorkerActor, f"worker-{number}", (config, architecture, spec.model), **at)
+        for number, at in zip(range(config.rollout.workers), itertools.cycle(places.beside_learner))
+    }
+    arguments = config, workers, servers, external_endpoints(spec.servers)
+    controller = actor(_ControllerActor, CONTROLLER, arguments, **places.beside_learner[0])
     with plain_errors(CONTROLLER):
         ray.get(controller.start.remote())
     return controller
@@ -62,7 +64,7 @@ def plain_errors(name: str) -> Iterator[None]:
             raise error.cause from error
         raise
     except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError) as error:
-        raise MegarlError(f"the process of {name} is gone; see logs/{name}.log. Ray says: {error}") from error
+        raise Unreachable(f"the process of {name} is gone; see logs/{name}.log. Ray says: {error}") from error
 
 
 class _Remote:
@@ -89,6 +91,7 @@ class _RayStore:
 
 def _settle(log: Path, directory: Path) -> None:
     redirect_output(log)
+    raise_file_limit()  # each request in flight has a socket
     os.chdir(directory)  # the config's paths are relative to it
 
 

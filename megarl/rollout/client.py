@@ -15,6 +15,7 @@ from megarl.rollout.pool import Lane, ServerPool
 
 FIRST_BACKOFF_SECONDS = 0.5
 _ABORT_AGAIN_SECONDS = 0.1
+_ABORT_TIMEOUT_SECONDS = 5
 
 
 class Rejected(Exception):
@@ -45,6 +46,10 @@ class Client:
                 async with self.pool.server(lane, avoid) as server:
                     self._extend(generation, await self._generate(server, generation, sampling), sampling)
                 failures, avoid = 0, None
+            except (
+                TimeoutError
+            ):  # the server has been taken out of service, which is not this request's fault
+                self.counts["retries"] += 1
             except _Failed as error:
                 if failures == self._config.retries:
                     tries = f"{failures + 1} times in a row (rollout.retries)"
@@ -84,8 +89,9 @@ class Client:
 
     async def _abort_all(self, server: Endpoint) -> None:
         # If the server is gone, its requests fail by themselves.
-        with contextlib.suppress(_Failed):
-            await self._post(server, "abort_request", server.admin_key, {"abort_all": True})
+        with contextlib.suppress(_Failed, Rejected, TimeoutError):
+            abort = self._post(server, "abort_request", server.admin_key, {"abort_all": True})
+            await asyncio.wait_for(abort, _ABORT_TIMEOUT_SECONDS)
 
     async def _post(self, server: Endpoint, route: str, key: str, body: dict[str, Any]) -> Any:
         headers = {"Authorization": f"Bearer {key}"}

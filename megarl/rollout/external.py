@@ -6,21 +6,15 @@ import os
 import time
 from dataclasses import replace
 
-from megarl.config.rollout import ServersConfig
+from megarl.config.rollout import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, ServersConfig
 from megarl.errors import MegarlError
 from megarl.records import Endpoint
 from megarl.rollout.probing import answers, is_ready
 
-API_KEY_VARIABLE, ADMIN_KEY_VARIABLE = "MEGARL_SERVER_API_KEY", "MEGARL_SERVER_ADMIN_KEY"
 _PROBE_SECONDS = 2  # often, so that requests wait for it and do not use up their retries
 
 
 def external_endpoints(servers: ServersConfig) -> list[Endpoint]:
-    if servers.urls and not os.environ.get(ADMIN_KEY_VARIABLE):
-        raise MegarlError(
-            f"rollout.servers.urls needs the servers' --admin-api-key in ${ADMIN_KEY_VARIABLE}, "
-            f"and their --api-key, if they have one, in ${API_KEY_VARIABLE}"
-        )
     keys = os.environ.get(API_KEY_VARIABLE, "none"), os.environ.get(ADMIN_KEY_VARIABLE, "")
     return [Endpoint(f"server-{number}", url.rstrip("/"), *keys) for number, url in enumerate(servers.urls)]
 

@@ -1,6 +1,7 @@
 """Keeping the servers running, and knowing which of them have current weights."""
 
 import asyncio
+import contextlib
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
@@ -11,7 +12,12 @@ from megarl.errors import MegarlError
 from megarl.records import Endpoint
 from megarl.rollout.sampler import together
 
+RETRY_SECONDS = 1.0
 _PLACEMENT_SECONDS = 60  # allowed, beyond the server's own start, for finding it a place
+
+
+class Unreachable(MegarlError):
+    """The process that was called is gone. A supervisor's may come back, with its node."""
 
 
 class Supervisor(Protocol):
@@ -66,7 +72,8 @@ class Fleet:
                 self._refused[server.name] = (
                     f"failed a weight sync: {failed[server.name]}\nSee logs/{server.name}.log"
                 )
-                await self._supervisors[server.name].stop()
+                with contextlib.suppress(Unreachable):
+                    await self._supervisors[server.name].stop()
         await self._announce(self.serving)
 
     def stepped(self) -> None:
@@ -94,8 +101,14 @@ class Fleet:
 
     async def _start(self, name: str) -> None:
         try:
-            limit = self._config.start_timeout + _PLACEMENT_SECONDS
-            self.running[name] = await asyncio.wait_for(self._supervisors[name].start(), limit)
+            async with asyncio.timeout(self._config.start_timeout + _PLACEMENT_SECONDS):
+                while name not in self.running:
+                    try:
+                        self.running[name] = await self._supervisors[name].start()
+                    except Unreachable:
+                        if not self.all_started.is_set():
+                            raise
+                        await asyncio.sleep(RETRY_SECONDS)
         except TimeoutError:
             raise MegarlError(f"no node took {name} within rollout.servers.start_timeout") from None
         if len(self.running) == len(self._supervisors):

@@ -68,6 +68,9 @@ class Generation:
             "sampling_params": {
                 "max_new_tokens": sampling.max_new_tokens - len(self.tokens),
                 "temperature": sampling.temperature,
+                "top_p": 1.0,  # these three override what a server may have been told to prefer
+                "top_k": -1,
+                "min_p": 0.0,
                 "stop_token_ids": sorted(sampling.stop_ids),
                 "sampling_seed": self.seed,
             },

@@ -26,6 +26,7 @@ class ServerPool:
         self.idle = asyncio.Event()
         self.idle.set()
         self._servers: list[Endpoint] = []
+        self._requests: dict[asyncio.Timeout, Endpoint] = {}
         self._version = -1
         self._held = True
         self._waiting: list[tuple[Lane, asyncio.Event]] = []
@@ -38,12 +39,19 @@ class ServerPool:
         self._wake()
 
     def set_servers(self, servers: list[Endpoint]) -> None:
+        """Requests to any other server fail now. One that is silent might never close its connections."""
         self._servers = servers
+        for patience, server in self._requests.items():
+            if server not in servers and not patience.expired():
+                patience.reschedule(0)
         self._wake()
 
     @contextlib.asynccontextmanager
     async def server(self, lane: Lane, avoid: Endpoint | None = None) -> AsyncIterator[Endpoint]:
-        """Waits until a request may be sent, and counts it as in flight meanwhile."""
+        """Waits until a request may be sent, and counts it as in flight meanwhile.
+
+        Raises `TimeoutError` if the server is taken away during that time.
+        """
         while self._held or not self._servers:
             self._waiting.append((lane, turn := asyncio.Event()))
             await turn.wait()
@@ -56,8 +64,11 @@ class ServerPool:
         self.busy[server] += 1
         self.idle.clear()
         try:
-            yield server
+            async with asyncio.timeout(None) as patience:
+                self._requests[patience] = server
+                yield server
         finally:
+            del self._requests[patience]
             self.busy -= Counter([server])
             if not self.busy:
                 self.idle.set()

@@ -18,6 +18,7 @@ def place(name, overrides):
     import os
     from pathlib import Path
 
+    from megarl.cluster.nodes import learner_node
     from megarl.cluster.raylet import NodeSpec, ray_settings, start_raylet
 
     job = check_job(name, overrides)
@@ -25,17 +26,18 @@ def place(name, overrides):
         allocate(job.config, job.ranks),
         [str(n) for n in range(job.config.slurm.gpus_per_node)],
     )
-    spare = gpus[allocation.ranks_per_node :]
-    # Learner nodes that have no GPU to offer are all alike, so one stands for them.
-    learners = [spare] * (allocation.learner_nodes if spare else 1)
+    config = check_job(name, [*overrides, f"cluster.server_nodes={allocation.server_nodes}"]).config
+    # Learner nodes that have no GPU to spare are all alike, so one stands for them.
+    learners = allocation.learner_nodes if allocation.ranks_per_node < len(gpus) else 1
     head, key = None, os.urandom(16).hex()
     os.environ.update(ray_settings("127.0.0.1", key))
-    for offered in learners + [gpus] * allocation.server_nodes:
-        _, head = start_raylet(NodeSpec("127.0.0.1", head, offered, bool(offered)), key, Path("ray.log"))
+    for _ in range(learners):
+        spec = learner_node(config, "127.0.0.1", head, gpus, allocation.ranks_per_node)
+        _, head = start_raylet(spec, key, Path("ray.log"))
 
     import ray
 
-    from megarl.cluster.placement import check_room, server_places
+    from megarl.cluster.placement import find_places
     from megarl.errors import MegarlError
 
     @ray.remote(num_cpus=0)
@@ -44,13 +46,18 @@ def place(name, overrides):
             return ray.get_runtime_context().get_node_id(), os.environ["CUDA_VISIBLE_DEVICES"].split(",")
 
     ray.init(head)
-    check_room(job.config, len(learners))
-    actors = [[Supervisor.options(**at).remote() for at in parts] for parts in server_places(job.config)]
+    shared = [node["NodeID"] for node in ray.nodes()]
+    for _ in range(allocation.server_nodes):
+        start_raylet(NodeSpec("127.0.0.1", head, gpus, True), key, Path("ray.log"))
+    actors = [
+        [Supervisor.options(**at).remote() for at in parts] for parts in find_places(config, shared).servers
+    ]
     servers = [ray.get([actor.where.remote() for actor in parts], timeout=300) for parts in actors]
-    shared = [node["NodeID"] for node in ray.nodes() if node["Resources"].get("GPU", 0) < len(gpus)]
     learner = [(node, gpu) for node in shared for gpu in gpus[: allocation.ranks_per_node]]
     with pytest.raises(MegarlError) as refusal:
-        check_room(check_job(name, [*overrides, "rollout.servers.count=99"]).config, len(learners))
+        find_places(check_job(name, [*overrides, "rollout.servers.count=99"]).config, shared)
+    with pytest.raises(MegarlError, match="might give a server the learner's own"):
+        find_places(check_job(name, [*overrides, f"cluster.ray_address={head}"]).config, shared)
     Path("places.json").write_text(json.dumps([learner, servers, str(refusal.value)]))
 
 

@@ -11,14 +11,14 @@ from megarl.preflight import check_job
 from tests.support.runs import MEGARL, Command, read_lines, write_job
 from tests.support.slurm import needs_slurm, on_slurm
 
-ODD = "a b'c\"d $(touch x) `y` %j;é\\#"
+ODD = "a$$ #b'c\"d $(touch x) `y` %j;é\\#"
 
-# Submits the array, and signals its first task once that has trained a step.
+# Submits the array, and signals its last task, whose job id is the array's own, once it has trained a step.
 SIGNALLER = """
-first=$1; shift
+task=$1; shift
 "$@" & submitter=$!
-until [[ -s $first/metrics.jsonl ]] || ! kill -0 $submitter; do sleep 0.1; done
-scancel --batch --signal=USR1 1_0
+until [[ -s $task/metrics.jsonl ]] || ! kill -0 $submitter; do sleep 0.1; done
+scancel --batch --signal=USR1 1_1
 wait $submitter
 """
 # Apptainer cannot run containers everywhere. This records its arguments, and runs the command.
@@ -100,7 +100,7 @@ def test_an_array_of_two_node_jobs_finishes_though_one_is_signalled(tmp_path, mo
     job = write_job(tmp_path / ODD, moe_model, run={"steps": 25}, slurm=slurm)
     run = tmp_path / ODD / "run"
     submit = [MEGARL, "slurm", job, "--sweep", "run.seed=0,1", "--wait"]
-    arguments = on_slurm(["bash", "-c", SIGNALLER, "-", run / "run.seed=0", *submit])
+    arguments = on_slurm(["bash", "-c", SIGNALLER, "-", run / "run.seed=1", *submit])
     with Command(arguments, tmp_path / "console.txt", PATH=f"{tmp_path}:{os.environ['PATH']}") as command:
         assert command.wait() == 0, command.output + slurm_output(run)
 

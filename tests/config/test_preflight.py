@@ -83,6 +83,7 @@ def test_an_empty_file_names_each_required_key(tmp_path):
         ("rollout.buffer=json:__name__", "cannot be called"),
         ("run.dir=${nowhere}", "run.dir: "),
         ("model.path=${example:huge}", "there is no example 'huge'"),
+        ("rollout.servers.urls=[http://127.0.0.1:1]", "$MEGARL_SERVER_ADMIN_KEY"),
         ("run.seed=[1", "cannot apply"),
     ],
 )
@@ -119,6 +120,7 @@ def test_a_config_inherits_from_its_base(job):
     config = check_job(str(job.parent / "heir.yaml"), []).config
     assert (config.rollout.group_size, config.rollout.max_new_tokens, config.slurm.time) == (5, 6, "4:00:00")
     assert check_job(str(job), ["slurm.time=10:30"]).config.slurm.time == "10:30"
+    assert check_job(str(job), ["run.dir=try #2"]).config.run.dir == "try #2"
     job.write_text("base: heir.yaml")
     assert "is its own base" in problems(job)[0]
 

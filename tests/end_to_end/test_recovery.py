@@ -1,6 +1,5 @@
 """Runs that are killed, stopped or starved of servers lose nothing."""
 
-import os
 import signal
 from collections import Counter
 from pathlib import Path
@@ -9,7 +8,7 @@ import pytest
 
 from megarl.prompts.order import epoch_order
 from tests.end_to_end import oracle
-from tests.support.runs import megarl_train, read_lines, read_samples, torchrun, train, write_job
+from tests.support.runs import SEARCH_PATH, megarl_train, read_lines, read_samples, torchrun, train, write_job
 
 pytestmark = pytest.mark.engines
 
@@ -112,7 +111,7 @@ def test_servers_that_die_or_hang_are_replaced(tmp_path, moe_model):
     rollout = {"max_new_tokens": 60, "servers": servers}
     job = write_job(tmp_path, moe_model, rows=ROWS, run={"steps": 10_000}, rollout=rollout)
     run, trap = tmp_path / "run", tmp_path / "trap"
-    path = os.pathsep.join(filter(None, [str(FAULTS.with_name("traps")), os.environ.get("PYTHONPATH")]))
+    path = f"{FAULTS.with_name('traps')}:{SEARCH_PATH}"
     with megarl_train(job, PYTHONPATH=path, MEGARL_TEST_TRAP=str(trap)) as command:
         for count, fault in enumerate(["kill generating", "kill syncing", "hang generating"], start=1):
             # Both must be serving, which shows in the bytes that a sync delivers.

@@ -171,3 +171,19 @@ def test_a_request_that_cannot_succeed_says_why(server, fault, error, message, r
         return len(seen)
 
     assert asyncio.run(scenario()) == requests
+
+
+def test_a_hold_does_not_wait_for_a_silent_server_that_has_been_taken_away(server):
+    async def scenario():
+        generation = Generation([5], 0)
+        async with proxy(server, never_answer) as (silent, seen), client_of([silent]) as client:
+            running = asyncio.create_task(client.complete(generation, SHORT, Lane()))
+            while not seen:
+                await asyncio.sleep(0.01)
+            client.pool.set_servers([server])
+            await asyncio.wait_for(client.hold(), 120)
+            client.pool.resume(0)
+            await running
+        assert len(generation.tokens) == 4
+
+    asyncio.run(scenario())

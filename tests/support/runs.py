@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -10,11 +11,13 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 import yaml
 
 ROOT = Path(__file__).resolve().parents[2]
 MEGARL = str(Path(sys.executable).with_name("megarl"))
 TORCHRUN = str(Path(sys.executable).with_name("torchrun"))
+SEARCH_PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 # torchrun's own store listens on every interface, so it is given a network with nothing else in it.
 ISOLATED = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
@@ -66,7 +69,7 @@ class Command:
                 list(map(str, arguments)),
                 stdout=file,
                 stderr=file,
-                env=os.environ | environment,
+                env=os.environ | {"PYTHONPATH": SEARCH_PATH} | environment,
                 cwd=output.parent,
                 start_new_session=True,
             )
@@ -134,7 +137,13 @@ def megarl_train(config, *overrides, **environment):
     return Command([MEGARL, "train", config, *overrides], config.with_name("console.txt"), **environment)
 
 
+def skip_without_namespaces():
+    if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
+        pytest.skip("needs user namespaces, and iproute2")
+
+
 def torchrun(config, *overrides, ranks=1, flags=()):
+    skip_without_namespaces()
     with socket.create_server(("127.0.0.1", 0)) as probe:
         meeting = ["--master-addr", "127.0.0.1", "--master-port", probe.getsockname()[1]]
     command = [

@@ -1,0 +1,69 @@
+"""A real learner's checkpoint meets a real full disk: a small tmpfs in a mount namespace of its own."""
+
+import functools
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.runs import ROOT, skip_without_namespaces, write_job
+
+
+def save_until_the_disk_is_full(job_file, disk):
+    from megarl.cpu.megatron import install
+
+    install()
+    import torch.distributed as dist
+
+    from megarl.checkpoint.keeper import Checkpoints, Origin
+    from megarl.checkpoint.shelf import Shelf
+    from megarl.errors import MegarlError
+    from megarl.learner import Learner
+    from megarl.preflight import check_job
+    from megarl.weights.load import load_weights
+
+    job, shelf = check_job(job_file, []), Shelf(disk, keep=1)
+    model = Path(job.config.model.path)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    learner = Learner(job.config, job.architecture, functools.partial(load_weights, model, job.architecture))
+    one_rank = SimpleNamespace(decide=lambda decision: decision(), barrier=lambda: None)
+    no_rollouts = SimpleNamespace(save=lambda folder: None)
+
+    def keeper():
+        origin = Origin.find(job.config, model, shelf)
+        return Checkpoints(job.config, one_rank, shelf, origin, learner, no_rollouts)
+
+    keeper().save(1)
+    size = shutil.disk_usage(disk).used
+    for room in (size // 2, 0):  # it runs out among the weights, and then at the first file
+        with (disk / "ballast").open("ab") as ballast:
+            ballast.write(bytes(shutil.disk_usage(disk).free - room))
+        with pytest.raises(MegarlError, match=r"the disk is full.*step_000001 is whole"):
+            keeper().save(2)
+        assert sorted(path.name for path in disk.iterdir()) == ["ballast", "step_000001"]
+    learner.load(disk / "step_000001")
+
+
+@pytest.mark.engines
+def test_a_full_disk_leaves_the_previous_checkpoint_whole(tmp_path, moe_model):
+    skip_without_namespaces()
+    (disk := tmp_path / "disk").mkdir()
+    mounted = [
+        "unshare",
+        "--mount",
+        "--map-root-user",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o size=32m none "$0" && "$@"',
+        disk,
+    ]
+    command = [sys.executable, "-m", "tests.checkpoint.test_full_disk", write_job(tmp_path, moe_model), disk]
+    done = subprocess.run([*mounted, *command], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+if __name__ == "__main__":
+    save_until_the_disk_is_full(sys.argv[1], Path(sys.argv[2]))
