@@ -8,6 +8,7 @@ from megarl.cluster.ranks import Ranks
 from megarl.config.schema import Config
 from megarl.learner import Learner
 from megarl.models import Architecture
+from megarl.monitor.journal import trajectories
 from megarl.monitor.monitor import Monitor
 from megarl.records import Batch, Metrics
 from megarl.rollout.feed import Rollouts
@@ -32,10 +33,14 @@ class Loop:
     def run(self) -> None:
         with self.monitor.phase("load"):
             step = self.checkpoints.restore()
+        with self.monitor.recording(self.config, step):
+            self._run_from(step)
+
+    def _run_from(self, step: int) -> None:
         with self.monitor.phase("sync"):
             self.rollouts.publish(step)
-        if step == 0 and self.config.data.eval:
-            self.monitor.record(0, self._evaluate(0), [])
+        if step == 0 and self._evaluates:
+            self.monitor.record(0, self._evaluate(0), [], None)
         self.monitor.begin(step)
 
         while step < self.config.run.steps and (delivery := self._next(step + 1)):
@@ -67,18 +72,24 @@ class Loop:
         with self.monitor.phase("sync"):
             metrics |= self.rollouts.publish(step)
         metrics = self.monitor.trained(step, metrics, report.examples)
+        for notice in report.notices:
+            self.monitor.warn(notice)
 
         due = self.checkpoints.due(step, report.epochs_done)
-        if self.config.data.eval and ("eval" in due or step == self.config.run.steps):
+        if self._evaluates and ("eval" in due or step == self.config.run.steps):
             metrics |= self._evaluate(step)
-        self.monitor.record(step, metrics, report.dropped)
+        self.monitor.record(step, metrics, report.dropped, report.snapshot)
         with self.monitor.phase("checkpoint"):
             self.checkpoints.settle(block=False)
             if "checkpoint" in due:
                 self.checkpoints.save(step)
 
+    @property
+    def _evaluates(self) -> bool:
+        return self.config.data.eval is not None and self.config.eval.in_run
+
     def _evaluate(self, step: int) -> Metrics:
         """The loop waits for it, so that every response comes from one version."""
         with self.monitor.phase("eval"):
-            evaluation = self.rollouts.evaluate()
+            evaluation = self.rollouts.evaluate(trajectories(self.folder, step))
         return self.monitor.evaluated(step, evaluation.metrics, evaluation.examples)

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from omegaconf import OmegaConf
 
@@ -16,7 +15,7 @@ from megarl.errors import ConfigError, MegarlError
 from megarl.examples import example_folder
 from megarl.models import Architecture, read_architecture
 from megarl.models.layout import fewest_ranks, layout_problems
-from megarl.prompts.files import PromptFile
+from megarl.prompts.mixture import held_out_prompts, training_prompts
 from megarl.rollout.checks import rollout_problems, user_code_problems
 from megarl.weights.source import resolve_model
 
@@ -62,10 +61,10 @@ def check_job(name: str, overrides: Sequence[str], ranks: int | None = None, *, 
 def _input_problems(config: Config) -> list[str]:
     problems: list[str] = []
     files = []
-    for key, path in (("data.train", config.data.train), ("data.eval", config.data.eval)):
-        if path is not None:
-            with _noting(problems, key):
-                files.append(PromptFile(Path(path), config.data))
+    with _noting(problems, "data.train"):
+        files += training_prompts(config.data).files
+    with _noting(problems, "data.eval"):
+        files += [file for prompts in held_out_prompts(config.data).values() for file in prompts.files]
     return problems + user_code_problems(config, files)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from megarl.config.schema import Config
 from megarl.errors import MegarlError
-from megarl.prompts.files import PromptFile
+from megarl.prompts.mixture import training_prompts
 
 FORMAT = 1
 RUN_STATE = "run"  # the subfolder for all but the learner's state
@@ -43,7 +43,7 @@ class Manifest:
 
     @classmethod
     def fresh(cls, config: Config, model: Path) -> "Manifest":
-        prompts = PromptFile(Path(config.data.train), config.data)
+        prompts = training_prompts(config.data)
         identity = {
             "data.train": f"{len(prompts)} rows, digest {prompts.fingerprint}",
             "data.prompt_key": config.data.prompt_key,

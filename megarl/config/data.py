@@ -1,23 +1,114 @@
 """The config sections that describe prompts and rewards."""
 
-from pydantic import PositiveFloat
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 
 from megarl.config.section import Section
 
+PLACEHOLDER = "{prompt}"
+
+
+def _either(forms: str) -> WrapValidator:
+    """One message for a key that has several forms. Pydantic would give one for each form."""
+
+    def validate(value: Any, handler: Callable[[Any], Any]) -> Any:
+        try:
+            if value not in ("", [], {}):
+                return handler(value)
+        except ValidationError:
+            pass
+        raise ValueError(f"should be {forms}")
+
+    return WrapValidator(validate)
+
+
+type Files = Annotated[
+    str | list[str] | dict[str, PositiveFloat], _either("a path, a list of paths, or {path: positive weight}")
+]
+type NamedFiles = Annotated[
+    str | list[str] | dict[Annotated[str, Field(pattern=r"^[\w.-]+$")], str] | None,
+    _either("a path, a list of paths, or {name: path} with names of letters, digits, _ . and -"),
+]
+type Rewards = Annotated[str | dict[str, float], _either("a function, or {function: weight}")]
+
 
 class DataConfig(Section):
-    train: str
-    """A JSONL file of training prompts."""
-    eval: str | None = None
-    """A JSONL file of held-out prompts."""
+    train: Files
+    """Training prompts: a JSONL, JSON, Parquet or CSV file, a list of them, or `{path: weight}`."""
+    eval: NamedFiles = None
+    """Held-out prompts: a file, or several sets as a list or as `{name: path}`."""
     prompt_key: str = "prompt"
-    """The column that holds a string or a list of chat messages."""
+    """The column that holds text or chat messages. At this default, the usual other names are tried too."""
     label_key: str = "label"
-    """The column that a reward function receives as `label`."""
+    """The column, or dotted path, of the label. At this default, the usual other names are tried too."""
+    system_prompt: str | None = None
+    """A system message for each prompt that has none."""
+    prompt_template: str = PLACEHOLDER
+    """Text around the prompt, or around its last user message, with `{prompt}` in that one's place."""
+    chat_template_args: dict[str, Any] = {}
+    """Further arguments of the chat template, as `{enable_thinking: false}`."""
+    max_prompt_tokens: PositiveInt | None = None
+    """Skip longer training prompts. With null, only those that leave no room for a response."""
+
+    @field_validator("prompt_template")
+    @classmethod
+    def _has_a_place(cls, template: str) -> str:
+        if PLACEHOLDER not in template:
+            raise ValueError(f"should hold {PLACEHOLDER}")
+        return template
+
+
+class CodeConfig(Section):
+    runner: Literal["bubblewrap", "service", "unconfined"] = "bubblewrap"
+    """Where programs run. `unconfined` gives them your files and your network."""
+    url: str | None = None
+    """The address of the `service`."""
+    seconds: PositiveInt = 6
+    """Processor time for one test case."""
+    memory_mb: Annotated[int, Field(ge=64)] = 1024
+    """MiB of memory for one test case."""
+    output_mb: PositiveInt = 16
+    """MiB that one test case may print, and that it may write to its /tmp."""
+    cases_per_request: PositiveInt = 20
+    """Test cases in one request to the `service`."""
+
+    @model_validator(mode="after")
+    def _a_service_has_an_address(self) -> Self:
+        if (self.runner == "service") != bool(self.url):
+            raise ValueError("reward.code.url and reward.code.runner: service go together")
+        return self
 
 
 class RewardConfig(Section):
-    function: str
-    """`pkg.module:fn` or `file.py:fn`."""
-    timeout: PositiveFloat = 600.0
-    """Seconds that scoring one response may take."""
+    function: Rewards
+    """`math`, `code`, `pkg.module:fn`, `file.py:fn` or a URL; or a weighted sum, as `{function: weight}`."""
+    by_source: dict[str, Rewards] = {}
+    """What takes the place of `function` for the rows of each `data_source`."""
+    timeout: PositiveFloat = 60.0
+    """Seconds that one function may take over one response."""
+    failure_score: float | None = None
+    """The training reward of a response that could not be scored. With null it is not trained on."""
+    max_failures_in_a_row: PositiveInt = 64
+    """End the run when one function has failed on this many responses in a row."""
+    processes: PositiveInt | None = None
+    """For each function and rollout worker; null is one for each core, and at most 16."""
+    concurrency: PositiveInt = 64
+    """Responses that each process has in hand at once, if its function is async or remote."""
+    memory_mb: PositiveInt | None = 4096
+    """MiB that a process may take beyond what it holds once its function is imported."""
+    retries: NonNegativeInt = 2
+    """Of a request to a remote reward or code service that fails."""
+    token_variable: str | None = None
+    """The environment variable that holds a bearer token for those requests."""
+    code: CodeConfig = CodeConfig()

@@ -1,13 +1,52 @@
 """The config sections that describe how a run is measured and shown."""
 
-from pydantic import PositiveFloat
+from typing import Literal, Self
+
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from megarl.config.section import Every, Section
+
+
+class WatchConfig(Section):
+    runner: Literal["local", "slurm"] = "local"
+    """Where `megarl eval --watch` evaluates a checkpoint."""
+    jobs: PositiveInt = 1
+    """Checkpoints that it evaluates at once."""
+    attempts: PositiveInt = 2
+    """Of each checkpoint, before it is recorded as failed."""
 
 
 class EvalConfig(Section):
     every: Every = Every(steps=50)
     """When `data.eval` is evaluated, besides step 0 and the end."""
+    in_run: bool = True
+    """With false, training never waits for an evaluation, and `megarl eval` alone uses `data.eval`."""
+    samples: PositiveInt = 1
+    """Responses to each prompt: the k of avg@k, and the largest of pass@k."""
+    temperature: NonNegativeFloat | None = None
+    """Null is greedy for one sample, and `rollout.temperature` for more."""
+    max_new_tokens: PositiveInt | None = None
+    """Null is `rollout.max_new_tokens`."""
+    pass_score: float = 1.0
+    """The least reward that passes, for pass@k."""
+    watch: WatchConfig = WatchConfig()
+
+    @model_validator(mode="after")
+    def _samples_can_differ(self) -> Self:
+        if self.samples > 1 and self.temperature == 0:
+            raise ValueError("eval.samples above 1 needs an eval.temperature above 0")
+        return self
+
+
+class WandbConfig(Section):
+    project: str | None = None
+    """Log to this Weights & Biases project; null logs to none."""
+    entity: str | None = None
+    """Its team; null is your default."""
+    name: str | None = None
+    """Of the run there; null is the name of `run.dir`."""
+    mode: Literal["online", "offline"] = "online"
+    """`offline` writes to `run.dir` only, for `wandb sync`."""
 
 
 class MonitorConfig(Section):
@@ -15,3 +54,6 @@ class MonitorConfig(Section):
     """Write every trained sequence to `samples/`."""
     stall_seconds: PositiveFloat = 300.0
     """Say what the run is waiting for whenever one phase has lasted this much longer."""
+    tensorboard: bool = True
+    """Write the metrics to `tensorboard/` too."""
+    wandb: WandbConfig = WandbConfig()

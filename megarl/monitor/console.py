@@ -14,7 +14,7 @@ from rich.progress import (
 )
 from rich.text import Text
 
-from megarl.monitor.samples import Example
+from megarl.monitor.samples import Example, excerpt
 from megarl.records import Metrics
 
 _FIGURES = (
@@ -23,6 +23,7 @@ _FIGURES = (
     ("stale", "rollout/staleness_max", ".0f"),
     ("grad", "train/grad_norm", "<7.3g"),
 )
+_SHOWN_CHARACTERS = 240
 _PHASES = ("wait", "train", "sync")
 
 
@@ -85,5 +86,8 @@ class Console:
 
     def examples(self, examples: list[Example]) -> None:
         for example in examples:
-            parts = (f"    {example.reward:.2f}  ", (printable(example.prompt), "dim"), "  ->  ")
-            self._console.print(Text.assemble(*parts, (printable(example.response), "cyan")))
+            prompt, response = (
+                printable(excerpt(text, _SHOWN_CHARACTERS)) for text in (example.prompt, example.response)
+            )
+            parts = (f"    {example.reward:.2f}  ", (prompt, "dim"), "  ->  ", (response, "cyan"))
+            self._console.print(Text.assemble(*parts))

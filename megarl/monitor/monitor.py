@@ -7,9 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from megarl.config.monitor import MonitorConfig
+from megarl.config.schema import Config
 from megarl.monitor.console import Console
-from megarl.monitor.samples import Example
+from megarl.monitor.journal import Journal
+from megarl.monitor.samples import Example, Snapshot, is_shown
 from megarl.records import Metrics
+from megarl.rewards.scores import FAILURES
 from megarl.runfolder import RunFolder
 
 _ACTIVITIES = {
@@ -23,8 +26,26 @@ _ACTIVITIES = {
     "export": "writing the final model",
 }
 _STEP_PHASES = ("wait", "train", "sync")
-_EXAMPLES_EVERY = 10
 _SILENT_STEPS = 10
+
+
+def describe_evaluation(metrics: Metrics) -> str:
+    """The reward and what it leaves out, and then a line for each set if there are several."""
+    notes = [f"{metrics['eval/prompts']:.0f} prompts"]
+    if metrics["eval/too_long"]:
+        notes.append(f"without {metrics['eval/too_long']:.0f} that are too long")
+    if failed := sum(metrics[f"eval/reward_{status}"] for status in FAILURES):
+        notes.append(f"{failed:.1%} not scored and counted as 0")
+    *_, best = (key.removeprefix("eval/") for key in metrics if key.startswith("eval/pass@"))
+
+    def figures(prefix: str) -> str:
+        return f"{metrics[prefix + 'reward']:.3f}" + f", {best} {metrics[prefix + best]:.3f}" * (
+            best != "pass@1"
+        )
+
+    names = [key[len("eval/") : -len("/reward")] for key in metrics if key.endswith("/reward")]
+    lines = [f"\n  {name}: {figures(f'eval/{name}/')}" for name in names if name]
+    return f"{figures('eval/')} ({', '.join(notes)})" + "".join(lines)
 
 
 class Monitor:
@@ -34,7 +55,19 @@ class Monitor:
         self.detail = ""  # the state of the rollout side, for a stall's message
         self._config, self._folder, self._console = config, folder, console
         self._seconds: dict[str, float] = {}
-        self._silent_steps = 0
+        self._silent_steps = self._too_long = 0
+        self._journal: Journal | None = None
+
+    @contextlib.contextmanager
+    def recording(self, config: Config, step: int) -> Iterator[None]:
+        """Inside it, `record` goes on from `step`."""
+        self._journal, failed = Journal(config, self._folder, step) if self._console else None, True
+        try:
+            yield
+            failed = False
+        finally:
+            if self._journal:
+                self._journal.close(failed)
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -66,7 +99,7 @@ class Monitor:
         metrics = metrics | {f"perf/{name}_seconds": value for name, value in seconds.items()}
         if self._console:
             self._console.step(step, metrics)
-            if step == 1 or step % _EXAMPLES_EVERY == 0:
+            if is_shown(step):
                 self._console.examples(examples)
         if metrics.get("train/skipped"):
             self.warn(f"step {step} had a gradient that is not finite, and skipped that update")
@@ -79,19 +112,21 @@ class Monitor:
         return metrics
 
     def evaluated(self, step: int, metrics: Metrics, examples: list[Example]) -> Metrics:
-        summary = f"held-out reward at step {step}: {metrics['eval/reward']:.3f}"
-        skipped = (
-            f", without {metrics['eval/too_long']:.0f} that are too long" if metrics["eval/too_long"] else ""
-        )
-        self.say(f"{summary} ({metrics['eval/prompts']:.0f} prompts{skipped})", "bold")
+        self.say(f"held-out reward at step {step}: {describe_evaluation(metrics)}", "bold")
         if self._console:
             self._console.examples(examples)
         return metrics | {"perf/eval_seconds": self._seconds["eval"]}
 
-    def record(self, step: int, metrics: Metrics, dropped: list[Any]) -> None:
-        if self._console:
-            self._folder.dropped.append(step, dropped)
-            self._folder.metrics.append(step, [metrics])
+    def record(self, step: int, metrics: Metrics, dropped: list[Any], snapshot: Snapshot | None) -> None:
+        too_long = [line for line in dropped if line["reason"] == "too long"]
+        before, self._too_long = self._too_long, self._too_long + len(too_long)
+        if too_long and (not before or len(str(self._too_long)) > len(str(before))):
+            self.warn(
+                f"prompts skipped so far as too long: {self._too_long} ({too_long[-1]['detail']}). "
+                f"{self._folder.dropped.path.name} lists them"
+            )
+        if self._journal:
+            self._journal.record(step, metrics, dropped, snapshot)
 
     def finished(self, step: int) -> None:
         if self._console:

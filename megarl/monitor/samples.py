@@ -4,9 +4,11 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from megarl.records import Group
 
-_SHOWN_CHARACTERS = 240
+_KEPT_CHARACTERS = 4000
 
 
 @dataclass(frozen=True)
@@ -17,10 +19,33 @@ class Example:
     truncated: bool
 
 
+@dataclass(frozen=True)
+class Snapshot:
+    """A closer look at one step, for the report."""
+
+    examples: list[Example]
+    expert_load: list[list[int]] | None  # [MoE layers][experts], tokens routed to each
+
+
+def is_shown(step: int) -> bool:
+    return step == 1 or step % 10 == 0
+
+
+def expert_load(groups: list[Group], experts: int) -> list[list[int]] | None:
+    routes = [t.routes for group in groups for t in group.trajectories if t.routes is not None]
+    if not routes:
+        return None
+    load = np.zeros((routes[0].shape[1], experts), np.int64)
+    for chosen in routes:  # [tokens, MoE layers, top-k]
+        for layer, counts in enumerate(load):
+            counts += np.bincount(chosen[:, layer].ravel(), minlength=experts)
+    return list(load.tolist())
+
+
 def example_of(group: Group) -> Example:
-    """Its first trajectory. Only the ends of long texts are kept, where the question and the answer are."""
+    """Its first trajectory."""
     first = group.trajectories[0]
-    return Example(_end(group.prompt_text), _end(first.text), first.reward, first.truncated)
+    return Example(excerpt(group.prompt_text), excerpt(first.text), first.reward, first.truncated)
 
 
 def write_dump(path: Path, groups: list[Group]) -> None:
@@ -43,5 +68,6 @@ def write_dump(path: Path, groups: list[Group]) -> None:
                 file.write(json.dumps(line) + "\n")
 
 
-def _end(text: str) -> str:
-    return text if len(text) <= _SHOWN_CHARACTERS else "..." + text[-_SHOWN_CHARACTERS:]
+def excerpt(text: str, characters: int = _KEPT_CHARACTERS) -> str:
+    """The end of a long text, which is where the question or the answer is."""
+    return text if len(text) <= characters else "..." + text[-characters:]

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import psutil
 
@@ -11,7 +10,7 @@ from megarl.config.schema import Config
 from megarl.errors import ConfigError, MegarlError
 from megarl.planning.memory import RankMemory, learner_memory, server_weights, sync_bytes
 from megarl.preflight import Job, check_job
-from megarl.prompts.files import PromptFile
+from megarl.prompts.mixture import training_prompts
 from megarl.prompts.tokens import Tokenizer
 from megarl.rollout.checks import longest_prompt
 from megarl.weights.source import resolve_model
@@ -63,9 +62,10 @@ def make_plan(name: str, overrides: Sequence[str]) -> tuple[Plan, Job | None]:
 
 def _read_prompts(job: Job, plan: Plan) -> None:
     config = job.config
-    prompts = PromptFile(Path(config.data.train), config.data)
+    prompts = training_prompts(config.data)
     plan.prompts = len(prompts)
-    tokenizer = Tokenizer(resolve_model(config.model.path, weights=False), job.architecture.vocab_size)
+    model = resolve_model(config.model.path, weights=False)
+    tokenizer = Tokenizer(model, job.architecture.vocab_size, config.data)
     rows = range(0, len(prompts), -(-len(prompts) // _SAMPLED_PROMPTS))
     room, limit = longest_prompt(config, job.architecture)
     plan.prompts_measured = len(rows)

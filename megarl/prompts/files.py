@@ -1,19 +1,20 @@
-"""Reading a JSONL file of prompts."""
+"""The prompts of one file."""
 
 import hashlib
-import json
 import tempfile
 from array import array
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from megarl.config.data import DataConfig
 from megarl.errors import MegarlError
-from megarl.textfiles import encoding_of
-
-MAX_ROW_CHARACTERS = 64 << 20
+from megarl.prompts import columns
+from megarl.prompts.formats import read_rows, suffix_of
+from megarl.prompts.formats.json_rows import decode
+from megarl.prompts.formats.rows import BadRow
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Prompt:
     id: int | str
     content: str | list[dict[str, Any]]  # text, or chat messages
     row: dict[str, Any]
+    label: Any = None
 
 
 class PromptFile:
@@ -31,103 +33,114 @@ class PromptFile:
     """
 
     def __init__(self, path: Path, data: DataConfig) -> None:
-        self.path = path
-        self._prompt_key = data.prompt_key
+        self.path, self._data = path, data
         self._copy = tempfile.TemporaryFile()  # noqa: SIM115
-        self._offsets = array("q", [0])
-        self._columns: dict[str, int | None] = {}  # the first row that lacks each, if any does
-        digest, lines_by_id = hashlib.blake2b(digest_size=16), dict[int | str, int]()
-        for number, line in self._lines():
-            row = self._parse(line, number)
-            self._note_columns(row, number)
-            if "id" in row and (first := lines_by_id.setdefault(row["id"], number)) != number:
-                raise MegarlError(f"{path}, line {number}: id {row['id']!r:.80} is also on line {first}")
-            encoded = line.encode()
-            digest.update(encoded)
-            self._offsets.append(self._offsets[-1] + self._copy.write(encoded))
+        self._offsets, self._lines = array("q", [0]), array("q")
+        self._id_hashes = array("q")  # far smaller than the ids
+        self._columns: dict[str, int | None] = {}  # the first line that lacks each, if any does
+        self._unlabelled: int | None = None
+        digest = hashlib.blake2b(digest_size=16)
+        try:
+            for line, row, encoded in read_rows(path, columns.prompt_keys(data)):
+                self._check(row, line)
+                digest.update(encoded)
+                self._offsets.append(self._offsets[-1] + self._copy.write(encoded))
+                self._lines.append(line)
+            self._check_ids()
+        except BadRow as bad:
+            raise MegarlError(f"{self._at(bad.number)}: {bad.problem}") from None
+        except OSError as error:
+            folder = tempfile.gettempdir()
+            raise MegarlError(f"cannot copy {path} into {folder}: {error.strerror}; set TMPDIR") from None
         if not self:
             raise MegarlError(f"{path} holds no prompts")
-        if lines_by_id and (lacking := self._columns["id"]):
-            raise MegarlError(f"{path}, line {lacking}: there is no id, though other rows have one")
         self.fingerprint = digest.hexdigest()
 
     def __len__(self) -> int:
-        return len(self._offsets) - 1
+        return len(self._lines)
 
     def __getitem__(self, number: int) -> Prompt:
         start, end = self._offsets[number], self._offsets[number + 1]
         self._copy.seek(start)
-        row = json.loads(self._copy.read(end - start))
-        return Prompt(row.get("id", number), row[self._prompt_key], row)
+        row = decode(self._copy.read(end - start))
+        content = columns.fetch(row, self._prompt)
+        if isinstance(content, list):  # Parquet gives each message every key that any has
+            content = [{k: v for k, v in m.items() if v is not None or k == "content"} for m in content]
+        label = columns.fetch(row, self._label) if self._label else None
+        return Prompt(row.get("id", number), content, row, label)
+
+    def place(self, number: int) -> str:
+        """Where a person finds that row."""
+        return self._at(self._lines[number])
 
     def lacks(self, column: str) -> str | None:
         """Where the column is first missing, or None if every row has it."""
         if column not in self._columns:
-            return f"{self.path} has no column {column!r}, only {_listed(self._columns)}"
+            return f"{self.path} has no column {column!r}, only {columns.listed(self._columns)}"
         line = self._columns[column]
-        return f"{self.path}, line {line} has no {column!r}" if line else None
+        return f"{self._at(line)} has no {column!r}" if line else None
 
-    def _lines(self) -> Iterator[tuple[int, str]]:
-        number = 0
-        try:
-            with self.path.open(encoding=encoding_of(self.path), errors="surrogateescape") as file:
-                while line := file.readline(MAX_ROW_CHARACTERS + 1):
-                    number += 1
-                    if len(line) > MAX_ROW_CHARACTERS:
-                        limit = f"{MAX_ROW_CHARACTERS:,} characters"
-                        raise MegarlError(f"{self.path}, line {number}: a row may have at most {limit}")
-                    line.encode()  # fails on the bytes that could not be decoded
-                    # Files that were joined with `cat` have a byte-order mark at each seam.
-                    if text := line.lstrip("\ufeff").strip(" \t\n\x1a"):
-                        yield number, text
-        except UnicodeError:
-            raise MegarlError(f"{self.path}, line {number or 1}: this is not UTF-8 text") from None
-        except OSError as error:
-            raise MegarlError(f"cannot read {self.path}: {error.strerror}") from None
+    def lacks_label(self) -> str | None:
+        if self._label is None:
+            return self.lacks(self._data.label_key)
+        return f"{self._at(self._unlabelled)} has no {'.'.join(self._label)!r}" if self._unlabelled else None
 
-    def _parse(self, line: str, number: int) -> dict[str, Any]:
-        problem: str | None
-        try:
-            row = json.loads(line)
-            problem = _row_problem(row, self._prompt_key)
-        except json.JSONDecodeError as error:
-            problem = f"{error.msg} at column {error.colno}; each line must be one JSON object"
-        except (RecursionError, ValueError):
-            problem = "the row is nested too deeply, or holds a number that is too long"
-        if problem:
-            raise MegarlError(f"{self.path}, line {number}: {problem}")
-        return row
+    def _at(self, line: int) -> str:
+        return f"{self.path}, {'row' if suffix_of(self.path) == '.parquet' else 'line'} {line}"
 
-    def _note_columns(self, row: dict[str, Any], number: int) -> None:
-        if not self:
-            self._first_line = number
+    def _check(self, row: Any, line: int) -> None:
+        if type(row) is not dict:
+            raise BadRow(line, "each row must be one JSON object")
+        if not self._lines:
+            self._learn_layout(row, line)
+        content = columns.fetch(row, self._prompt)
+        if (type(content) is not str or not content.strip()) and (problem := _messages_problem(content)):
+            raise BadRow(line, f"{'.'.join(self._prompt)!r} {problem}")
+        if self._label and not self._unlabelled and columns.fetch(row, self._label) in (None, ""):
+            self._unlabelled = line
+        if "id" in row:
+            if type(row["id"]) not in (int, str):
+                raise BadRow(line, f"an id must be a whole number or text, not {row['id']!r:.80}")
+            self._id_hashes.append(hash(row["id"]))
         if row.keys() != self._columns.keys():
             for name in row.keys() - self._columns.keys():
-                self._columns[name] = self._first_line if self else None
+                self._columns[name] = self._lines[0] if self._lines else None
             for name in self._columns.keys() - row.keys():
-                self._columns[name] = self._columns[name] or number
+                self._columns[name] = self._columns[name] or line
+
+    def _learn_layout(self, row: dict[str, Any], line: int) -> None:
+        prompt = columns.locate(row, columns.prompt_keys(self._data))
+        if prompt is None:
+            found = f"there is no {self._data.prompt_key!r}, only {columns.listed(row)}"
+            raise BadRow(line, f"{found}; set data.prompt_key")
+        self._prompt, self._label = prompt, columns.locate(row, columns.label_keys(self._data))
+
+    def _check_ids(self) -> None:
+        if self._id_hashes and (lacking := self._columns["id"]):
+            raise BadRow(lacking, "there is no id, though other rows have one")
+        hashes = np.frombuffer(self._id_hashes, np.int64)
+        values, counts = np.unique(hashes, return_counts=True)
+        lines: dict[int | str, int] = {}
+        for number in np.flatnonzero(np.isin(hashes, values[counts > 1])).tolist():
+            name, line = self[number].id, self._lines[number]
+            if (first := lines.setdefault(name, line)) != line:
+                raise BadRow(line, f"id {name!r:.80} is also on line {first}")
+        del hashes, self._id_hashes
 
 
-def _row_problem(row: object, prompt_key: str) -> str | None:
-    if not isinstance(row, dict):
-        return "each line must be one JSON object"
-    if prompt_key not in row:
-        return f"there is no {prompt_key!r}, only {_listed(row)}; set data.prompt_key"
-    if "id" in row and type(row["id"]) not in (int, str):
-        return f"an id must be a whole number or text, not {row['id']!r:.80}"
-    content = row[prompt_key]
-    if not content:
-        return f"{prompt_key!r} is empty"
-    if isinstance(content, str) or (isinstance(content, list) and all(map(_is_message, content))):
-        return None
-    return f"{prompt_key!r} must be text, or a list of messages that each have a role and content"
+def _messages_problem(content: object) -> str | None:
+    if content is None or content == [] or isinstance(content, str):
+        return "is empty or missing"
+    if not isinstance(content, list) or not all(map(_is_message, content)):
+        return "must be text, or a list of messages that each have a role and content"
+    if content[-1]["role"] == "assistant":
+        return "ends with the assistant's own message, which would give the answer away"
+    return None
 
 
 def _is_message(message: object) -> bool:
     return (
-        isinstance(message, dict) and "role" in message and ("content" in message or "tool_calls" in message)
+        type(message) is dict
+        and type(message.get("role")) is str
+        and (isinstance(message.get("content"), str | list) or bool(message.get("tool_calls")))
     )
-
-
-def _listed(columns: dict[str, Any]) -> str:
-    return ", ".join(f"{name!r:.40}" for name in sorted(columns)[:20]) or "nothing"

@@ -2,7 +2,9 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
+from megarl.config.data import PLACEHOLDER, DataConfig
 from megarl.errors import MegarlError
 from megarl.prompts.files import Prompt
 
@@ -10,23 +12,29 @@ from megarl.prompts.files import Prompt
 class Tokenizer:
     """The model's own tokenizer and chat template."""
 
-    def __init__(self, folder: Path, vocab_size: int) -> None:
+    def __init__(self, folder: Path, vocab_size: int, data: DataConfig) -> None:
         from transformers import AutoTokenizer
 
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(folder)
         except Exception as error:
             raise MegarlError(f"cannot load the tokenizer in {folder}: {error}") from error
-        self._vocab_size = vocab_size
+        self._vocab_size, self._data = vocab_size, data
         self.stop_ids = _stop_ids(folder) | {self._tokenizer.eos_token_id} - {None}
 
+    def templated(self, prompt: Prompt) -> str:
+        """The text that the model is given."""
+        messages = self._messages(prompt)
+        if self._tokenizer.chat_template:
+            return self._apply_template(prompt, messages)
+        if [message["role"] for message in messages] == ["user"] and type(messages[0]["content"]) is str:
+            return messages[0]["content"]
+        raise MegarlError(
+            f"prompt {prompt.id!r} is more than one user message, but the model has no chat template"
+        )
+
     def encode(self, prompt: Prompt) -> list[int]:
-        templated = bool(self._tokenizer.chat_template)
-        if not templated and not isinstance(prompt.content, str):
-            raise MegarlError(
-                f"prompt {prompt.id!r} is a list of messages, but the model has no chat template"
-            )
-        text = self._apply_template(prompt) if templated else prompt.content
+        templated, text = bool(self._tokenizer.chat_template), self.templated(prompt)
         # A template writes its own special tokens; adding them again would double the first.
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=not templated)
         if not ids:
@@ -40,13 +48,22 @@ class Tokenizer:
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=True))
 
-    def _apply_template(self, prompt: Prompt) -> str:
-        content = prompt.content
-        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+    def _messages(self, prompt: Prompt) -> list[dict[str, Any]]:
+        content, data = prompt.content, self._data
+        messages = [{"role": "user", "content": content}] if isinstance(content, str) else list(content)
+        if data.prompt_template != PLACEHOLDER:
+            last = max((n for n, message in enumerate(messages) if message["role"] == "user"), default=None)
+            if last is None or not isinstance(text := messages[last]["content"], str):
+                raise MegarlError(f"prompt {prompt.id!r} has no user's text for data.prompt_template")
+            messages[last] = messages[last] | {"content": data.prompt_template.replace(PLACEHOLDER, text)}
+        if data.system_prompt and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": data.system_prompt})
+        return messages
+
+    def _apply_template(self, prompt: Prompt, messages: list[dict[str, Any]]) -> str:
+        options = {"add_generation_prompt": True, **self._data.chat_template_args, "tokenize": False}
         try:
-            return str(
-                self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-            )
+            return str(self._tokenizer.apply_chat_template(messages, **options))
         except Exception as error:
             raise MegarlError(f"the chat template refuses prompt {prompt.id!r}: {error}") from error
 

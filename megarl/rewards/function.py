@@ -1,67 +1,96 @@
-"""Calling a user's reward function with the arguments that it names."""
+"""From a reward's name in the config to something that scores an answer, in this process."""
 
 import asyncio
 import inspect
 import math
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 from megarl.config.data import RewardConfig
 from megarl.errors import MegarlError
 from megarl.importing import import_object
-from megarl.prompts.files import Prompt, PromptFile
+from megarl.rewards import maths
+from megarl.rewards.scores import ERROR, MEMORY, NAN, TIMEOUT, Answer, Score
+from megarl.rewards.signatures import UserFunction
 
-_ALWAYS_GIVEN = ("prompt", "response", "truncated")
+
+def function_names(config: RewardConfig) -> list[str]:
+    choices = [config.function, *config.by_source.values()]
+    return list(dict.fromkeys(name for choice in choices for name in weights_of(choice)))
 
 
-class RewardFunction:
-    """A function, plain or async, of `prompt`, `response`, `truncated`, `label` or any column."""
+def weights_of(choice: str | dict[str, float]) -> dict[str, float]:
+    return {choice: 1.0} if isinstance(choice, str) else choice
 
-    def __init__(self, config: RewardConfig, label_key: str) -> None:
-        self._config, self._label_key = config, label_key
-        self._function = import_object(config.function)
-        try:
-            parameters = inspect.signature(self._function).parameters.values()
-        except (TypeError, ValueError):
-            raise MegarlError(f"{config.function} is not a Python function") from None
-        self._wants_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self._named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-        if any(p.kind is p.POSITIONAL_ONLY for p in parameters):
-            raise MegarlError(f"{config.function} must accept its arguments by name")
 
-    def problems(self, file: PromptFile) -> list[str]:
-        """The arguments that it needs and that some row of the file cannot give."""
-        needed = [n for n, p in self._named.items() if p.default is p.empty and n not in _ALWAYS_GIVEN]
-        return [
-            f"it takes `{name}`, but {where}" + ("; set data.label_key" if name == "label" else "")
-            for name in needed
-            if (where := file.lacks(self._label_key if name == "label" else name))
-        ]
+def choice_for(config: RewardConfig, row: dict[str, Any]) -> dict[str, float]:
+    return weights_of(config.by_source.get(str(row.get("data_source")), config.function))
 
-    async def __call__(self, prompt: Prompt, response: str, truncated: bool) -> float:
-        offered = {**prompt.row, "prompt": prompt.content, "response": response, "truncated": truncated}
-        if self._label_key in prompt.row:
-            offered["label"] = prompt.row[self._label_key]
-        arguments = {name: value for name, value in offered.items() if self._wants_all or name in self._named}
-        who = f"{self._config.function}, on prompt {prompt.id!r},"
-        try:
-            async with asyncio.timeout(self._config.timeout) as deadline:
-                value = await self._call(arguments)
-        except (Exception, SystemExit) as error:
-            if deadline.expired():
-                raise MegarlError(f"{who} ran past reward.timeout ({self._config.timeout:g} s)") from None
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            place = f"{frame.filename}, line {frame.lineno}"
-            raise MegarlError(f"{who} raised {type(error).__name__}: {error} ({place})") from error
-        try:
-            if math.isfinite(value):
-                return float(value)
-        except (TypeError, ValueError):
-            pass
-        raise MegarlError(f"{who} returned {value!r:.80}, which is not a finite number")
 
-    async def _call(self, arguments: dict[str, Any]) -> Any:
-        if inspect.iscoroutinefunction(self._function):
-            return await self._function(**arguments)
-        value = await asyncio.to_thread(self._function, **arguments)
-        return await value if inspect.isawaitable(value) else value
+def load_function(name: str, config: RewardConfig) -> UserFunction:
+    function: Callable[..., Any]
+    if name == "math":
+        function = maths.score
+    elif name == "code":
+        from megarl.rewards.code import code_reward
+
+        function = code_reward(config)
+    elif name.startswith(("http://", "https://")):
+        from megarl.rewards.remote import remote_reward
+
+        function = remote_reward(name, config)
+    elif ":" in name:
+        function = import_object(name)
+    else:
+        raise MegarlError(f"{name!r} is not math, code, a URL, pkg.module:name or file.py:name")
+    return UserFunction(name, function)
+
+
+def call(function: UserFunction, answer: Answer) -> Score:
+    """A plain function runs with no event loop about, so that it may start its own."""
+    try:
+        value = function(answer)
+        return _score(asyncio.run(_awaited(value)) if inspect.isawaitable(value) else value)
+    except (Exception, SystemExit) as error:
+        return _failure(error)
+
+
+async def call_async(function: UserFunction, answer: Answer, seconds: float) -> Score:
+    try:
+        async with asyncio.timeout(seconds) as deadline:
+            return _score(await function(answer))
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        return timed_out(seconds) if deadline.expired() else _failure(error)
+
+
+def timed_out(seconds: float) -> Score:
+    return Score(None, TIMEOUT, f"ran past reward.timeout ({seconds:g} s)")
+
+
+async def _awaited(value: Any) -> Any:
+    return await value
+
+
+def _score(returned: Any) -> Score:
+    if isinstance(returned, Score):
+        return returned
+    value = returned[0] if isinstance(returned, list) and len(returned) == 1 else returned
+    if isinstance(value, dict):
+        value = value.get("score", value.get("reward"))
+    try:
+        if math.isfinite(value):
+            return Score(float(value))
+    except (TypeError, ValueError, OverflowError):
+        return Score(None, ERROR, f"returned {returned!r:.80}, which is not a number")
+    return Score(None, NAN, f"returned {returned!r:.80}, which is not finite")
+
+
+def _failure(error: BaseException) -> Score:
+    if isinstance(error, MemoryError):
+        return Score(None, MEMORY, "ran out of memory (reward.memory_mb)")
+    if isinstance(error, MegarlError):
+        return Score(None, ERROR, f"failed: {error}")
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    detail = f"raised {type(error).__name__}: {error!s:.500} ({frame.filename}, line {frame.lineno})"
+    return Score(None, TIMEOUT if isinstance(error, TimeoutError) else ERROR, detail)

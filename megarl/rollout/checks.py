@@ -8,8 +8,9 @@ from megarl.errors import MegarlError
 from megarl.importing import import_object
 from megarl.models import Architecture
 from megarl.models.layout import sequence_multiple
+from megarl.monitor.trackers import tracker_problems
 from megarl.prompts.files import PromptFile
-from megarl.rewards.function import RewardFunction
+from megarl.rewards.checks import reward_problems
 
 # SGLang keeps this much of the context for itself.
 _CONTEXT_MARGIN = 2
@@ -30,19 +31,25 @@ def replays_routes(rollout: RolloutConfig, architecture: Architecture) -> bool:
     return rollout.replay_routes and bool(architecture.moe_layers)
 
 
-def longest_prompt(config: Config, architecture: Architecture) -> tuple[int, str]:
+def longest_prompt(config: Config, architecture: Architecture, *, training: bool = True) -> tuple[int, str]:
     """The most tokens that a prompt may have, and what sets that limit."""
     capacity, context = config.learner.max_tokens_per_microbatch, architecture.max_positions
     positions = capacity - capacity % math.lcm(sequence_multiple(config.parallel), config.parallel.tp)
-    limits = [
-        (positions + 1, f"learner.max_tokens_per_microbatch ({capacity})"),
-        (context - _CONTEXT_MARGIN, f"the model's context ({context})"),
-    ]
+    response = config.rollout.max_new_tokens if training else held_out_tokens(config)
+    limits = [(context - _CONTEXT_MARGIN, f"the model's context ({context})")]
+    if training:
+        limits.append((positions + 1, f"learner.max_tokens_per_microbatch ({capacity})"))
+        if most := config.data.max_prompt_tokens:
+            limits.append((most + response, "data.max_prompt_tokens"))
     for flag, value in config.rollout.servers.args.items():
         if _flag_name(flag) in ("context_length", "max_total_tokens") and isinstance(value, int):
             limits.append((value - _CONTEXT_MARGIN, f"rollout.servers.args.{flag} ({value})"))
     length, name = min(limits)
-    return length - config.rollout.max_new_tokens, name
+    return length - response, name
+
+
+def held_out_tokens(config: Config) -> int:
+    return config.eval.max_new_tokens or config.rollout.max_new_tokens
 
 
 def rollout_problems(config: Config, architecture: Architecture | None) -> list[str]:
@@ -62,12 +69,7 @@ def rollout_problems(config: Config, architecture: Architecture | None) -> list[
 
 
 def user_code_problems(config: Config, files: list[PromptFile]) -> list[str]:
-    problems = []
-    try:
-        reward = RewardFunction(config.reward, config.data.label_key)
-        problems += [f"reward.function: {problem}" for file in files for problem in reward.problems(file)]
-    except MegarlError as error:
-        problems.append(f"reward.function: {error}")
+    problems = reward_problems(config.reward, files) + tracker_problems(config.monitor)
     for key, path in (("filter.function", config.filter.function), ("rollout.buffer", config.rollout.buffer)):
         try:
             if path is not None and not callable(import_object(path)):
@@ -84,6 +86,9 @@ def _model_problems(config: Config, architecture: Architecture) -> list[str]:
         problems.append(
             f"rollout.max_new_tokens ({rollout.max_new_tokens}) leaves no room for a prompt in {limit}"
         )
+    room, limit = longest_prompt(config, architecture, training=False)
+    if room < 1 and config.eval.max_new_tokens:
+        problems.append(f"eval.max_new_tokens leaves no room for a prompt in {limit}")
     if servers.ep > 1 and (not architecture.moe_layers or architecture.num_experts % servers.ep):
         experts = architecture.num_experts if architecture.moe_layers else "no"
         problems.append(

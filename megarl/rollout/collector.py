@@ -6,8 +6,8 @@ from collections.abc import Coroutine, Sequence
 from pathlib import Path
 from typing import Any
 
-from megarl.prompts.files import PromptFile
 from megarl.prompts.ledger import Draw
+from megarl.prompts.mixture import Mixture
 from megarl.rollout.buffer import Entry
 from megarl.rollout.sampler import together
 from megarl.rollout.saved import samples_file
@@ -19,7 +19,7 @@ _STATE = "schedule.safetensors"
 
 
 class Collector:
-    def __init__(self, schedule: Schedule, prompts: PromptFile, workers: Sequence[Worker]) -> None:
+    def __init__(self, schedule: Schedule, prompts: Mixture, workers: Sequence[Worker]) -> None:
         self.error: BaseException | None = None  # the first that any background task raised
         self._schedule, self._prompts, self._workers = schedule, prompts, workers
         self._version: int | None = None

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from megarl.config.schema import Config
-from megarl.errors import MegarlError
-from megarl.evaluation.scores import Evaluation, summarise
+from megarl.evaluation.scores import Evaluation, Trial, summarise, write_trajectories
 from megarl.importing import import_object
-from megarl.prompts.files import PromptFile
+from megarl.monitor.samples import Snapshot, is_shown
+from megarl.prompts.mixture import Mixture, held_out_prompts, training_prompts
 from megarl.records import BatchLayout, Endpoint, Metrics
 from megarl.rollout.batching import UpdatePlan, plan_step
 from megarl.rollout.buffer import Entry, OldestFirst
@@ -23,6 +23,7 @@ from megarl.rollout.schedule import Drop, Schedule
 from megarl.rollout.worker import Worker
 
 _EXAMPLES = 2
+_COUNTED_GROUPS = 32  # of a step, for its expert load: a large step's routes are tens of GB
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,8 @@ class Controller:
     async def start(self) -> None:
         """Read the prompts, and start the workers and the servers in the background."""
         config, data = self._config, self._config.data
-        self._prompts = PromptFile(Path(data.train), data)
-        self._held_out = PromptFile(Path(data.eval), data) if data.eval else None
+        self._prompts = training_prompts(data)
+        self._held_out = held_out_prompts(data) if config.eval.in_run else {}
         buffer = import_object(config.rollout.buffer)() if config.rollout.buffer else OldestFirst()
         self._schedule = Schedule(
             config.rollout,
@@ -112,25 +113,30 @@ class Controller:
         if dump:
             await self._workers[0].dump(payloads, dump)
         before, self._counted = self._counted, await self._counts()
+        examples, snapshot = await self._workers[0].examples(payloads[:_EXAMPLES]), None
+        if is_shown(step := version + 1) or step == self._config.run.steps:
+            snapshot = Snapshot(examples, await self._workers[0].expert_load(payloads[:_COUNTED_GROUPS]))
+        notices = await together(worker.notices() for worker in self._workers)
         return StepReport(
-            metrics=step_metrics(entries, version, len(drops), self._counted - before),
-            examples=await self._workers[0].examples(payloads[:_EXAMPLES]),
+            metrics=step_metrics(entries, version, drops, self._counted - before),
+            examples=examples,
             dropped=[self._describe(drop) for drop in drops],
             epochs_done=self._schedule.ledger.epochs_done,
+            snapshot=snapshot,
+            notices=[notice for theirs in notices for notice in theirs],
         )
 
     async def batch(self, data_rank: int, stage: int) -> list[Any]:
         """One reference, in a list so that Ray passes on the reference and not the batch."""
         return [self._batches[data_rank][stage]]
 
-    async def evaluate(self) -> Evaluation:
-        assert self._held_out is not None
-        prompts, count = [self._held_out[row] for row in range(len(self._held_out))], len(self._workers)
-        shares = await together(worker.evaluate(prompts[n::count]) for n, worker in enumerate(self._workers))
-        results = [result for share in shares for result in share]
-        if not any(results):
-            raise MegarlError(f"every prompt in {self._held_out.path} is too long to evaluate")
-        return summarise(results)
+    async def evaluate(self, trajectories: Path | None = None) -> Evaluation:
+        """It leaves the ledger alone, so it has no effect on the order of training."""
+        trials = await together(map(self._try, self._held_out.values()))
+        sets = dict(zip(self._held_out, trials, strict=True))
+        if trajectories:
+            await asyncio.to_thread(write_trajectories, trajectories, sets)
+        return summarise(sets, self._config.eval)
 
     async def save(self, folder: Path) -> None:
         await self.collector.save(folder)
@@ -141,6 +147,14 @@ class Controller:
     async def _start_workers(self) -> None:
         await together(worker.start() for worker in self._workers)
         self._workers_started.set()
+
+    async def _try(self, prompts: Mixture) -> list[Trial]:
+        count = len(self._workers)
+        shares = await together(
+            worker.evaluate({row: prompts[row] for row in range(number, len(prompts), count)})
+            for number, worker in enumerate(self._workers)
+        )
+        return [shares[row % count][row // count] for row in range(len(prompts))]
 
     async def _pack(
         self, rank: int, entries: list[Entry], updates: list[UpdatePlan], layout: BatchLayout, version: int

@@ -72,8 +72,8 @@ class Rollouts:
             [reference] = ray.get(self._controller.batch.remote(self._seat.data_rank, self._seat.stage))
             return ray.get(reference), report
 
-    def evaluate(self) -> Evaluation:
-        evaluation: Evaluation = self._call("evaluate", generates=True)
+    def evaluate(self, trajectories: Path) -> Evaluation:
+        evaluation: Evaluation = self._call("evaluate", trajectories, generates=True)
         return evaluation
 
     def save(self, folder: Path) -> None:

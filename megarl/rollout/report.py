@@ -2,12 +2,14 @@
 
 import statistics
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from megarl.monitor.samples import Example
+from megarl.monitor.samples import Example, Snapshot
 from megarl.records import Metrics
+from megarl.rewards.scores import FAILURES
 from megarl.rollout.buffer import Entry
+from megarl.rollout.schedule import TOO_LONG, Drop
 
 
 @dataclass(frozen=True)
@@ -16,9 +18,11 @@ class StepReport:
     examples: list[Example]
     dropped: list[dict[str, Any]]  # a line each for dropped.jsonl
     epochs_done: int
+    snapshot: Snapshot | None = None
+    notices: list[str] = field(default_factory=list)  # about the reward's failures
 
 
-def step_metrics(entries: list[Entry], version: int, dropped: int, counts: Counter[str]) -> Metrics:
+def step_metrics(entries: list[Entry], version: int, drops: list[Drop], counts: Counter[str]) -> Metrics:
     """`counts` are the workers' totals since the last step."""
     rewards = [reward for entry in entries for reward in entry.rewards]
     ages = [version - entry.oldest_version for entry in entries]
@@ -30,6 +34,8 @@ def step_metrics(entries: list[Entry], version: int, dropped: int, counts: Count
         "rollout/staleness_max": max(ages),
         "rollout/staleness_mean": statistics.fmean(ages),
         "rollout/epoch": max(entry.draw.epoch for entry in entries),
-        "rollout/dropped": dropped,
+        "rollout/dropped": len(drops),
+        "rollout/too_long": sum(drop.reason == TOO_LONG for drop in drops),
+        **{f"rollout/reward_{status}": counts[status] / max(counts["scored"], 1) for status in FAILURES},
         **{f"rollout/{name}": counts[name] for name in ("generated_tokens", "reprefill_tokens", "retries")},
     }

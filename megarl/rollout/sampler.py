@@ -1,32 +1,47 @@
 """From a prompt to a scored group of responses."""
 
 import asyncio
+import contextlib
+import math
+from collections import Counter
 from collections.abc import Coroutine, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from megarl.config.schema import Config
+from megarl.evaluation.scores import Attempt, Trial
 from megarl.models import Architecture
 from megarl.prompts.files import Prompt
+from megarl.prompts.order import sample_seed
 from megarl.prompts.tokens import Tokenizer
-from megarl.records import Group, Trajectory
-from megarl.rewards.function import RewardFunction
-from megarl.rollout.checks import longest_prompt, replays_routes
-from megarl.rollout.client import Client
+from megarl.records import Group
+from megarl.rewards.scorer import Scorer
+from megarl.rewards.scores import OK, Answer, Score
+from megarl.rollout.checks import held_out_tokens, longest_prompt, replays_routes
+from megarl.rollout.client import Client, Rejected
 from megarl.rollout.generation import Generation, RouteFormat, Sampling
 from megarl.rollout.pool import Lane
+
+_HELD_OUT_REQUESTS = 1024  # at once, for each server: each one holds a connection
+_HELD_OUT_EPOCH = -1  # so that evaluation shares no seed with training
 
 
 class TooLong(Exception):
     """The prompt leaves no room for a whole response."""
 
 
+class Unscored(Exception):
+    """Too few of a group's responses have a reward to compare them."""
+
+
 class Sampler:
-    def __init__(self, config: Config, architecture: Architecture, model: Path, client: Client) -> None:
-        self._client = client
-        self._tokenizer = Tokenizer(model, architecture.vocab_size)
-        self._reward = RewardFunction(config.reward, config.data.label_key)
+    def __init__(
+        self, config: Config, architecture: Architecture, model: Path, client: Client, scorer: Scorer
+    ) -> None:
+        self.counts = Counter[str]()  # training responses: "scored", and by status
+        self._config, self._architecture, self._client, self._scorer = config, architecture, client, scorer
+        self._tokenizer = Tokenizer(model, architecture.vocab_size, config.data)
         self._longest, self._limited_by = longest_prompt(config, architecture)
         a = architecture
         routes = RouteFormat(a.num_layers, a.moe_layers, a.num_experts, a.top_k)
@@ -36,7 +51,6 @@ class Sampler:
             frozenset(self._tokenizer.stop_ids),
             routes if replays_routes(config.rollout, architecture) else None,
         )
-        self.greedy = replace(self.training, temperature=0.0, routes=None)
 
     def begin(self, prompt: Prompt, seeds: Iterable[int]) -> list[Generation]:
         ids = self._tokenizer.encode(prompt)
@@ -45,16 +59,68 @@ class Sampler:
             raise TooLong(f"prompt {prompt.id!r} has {len(ids)} tokens, and {room}")
         return [Generation(ids, seed) for seed in seeds]
 
-    async def finish(
-        self, prompt: Prompt, epoch: int, generations: list[Generation], sampling: Sampling, lane: Lane
-    ) -> Group:
-        async def sample(generation: Generation) -> Trajectory:
-            await self._client.complete(generation, sampling, lane)
-            text = self._tokenizer.decode(generation.tokens)
-            return generation.trajectory(text, await self._reward(prompt, text, not generation.stopped))
-
-        trajectories = await together(map(sample, generations))
+    async def finish(self, prompt: Prompt, epoch: int, generations: list[Generation], lane: Lane) -> Group:
+        """A response that could not be scored gets `reward.failure_score`, or else is left out."""
+        outcomes = await together(self._sample(prompt, one, self.training, lane) for one in generations)
+        trajectories, detail = [], ""
+        for generation, (text, score) in zip(generations, outcomes, strict=True):
+            self.counts.update(["scored", score.status])
+            reward = score.value if score.status == OK else self._config.reward.failure_score
+            if reward is None:
+                detail = score.detail
+            else:
+                trajectories.append(generation.trajectory(text, reward))
+        if len(trajectories) < min(2, len(generations)):
+            raise Unscored(detail)
         return Group(prompt.id, epoch, self._tokenizer.decode(generations[0].prompt), trajectories)
+
+    async def evaluate(self, prompts: dict[int, Prompt]) -> list[Trial]:
+        """`prompts` are by row number, which decides their seeds."""
+        config, samples = self._config, self._config.eval.samples
+        temperature = config.eval.temperature
+        if temperature is None:
+            temperature = config.rollout.temperature if samples > 1 else 0.0
+        sampling = replace(
+            self.training, max_new_tokens=held_out_tokens(config), temperature=temperature, routes=None
+        )
+        longest, _ = longest_prompt(config, self._architecture, training=False)
+        requests = _HELD_OUT_REQUESTS * config.rollout.servers.count / config.rollout.workers
+        turn = asyncio.Semaphore(math.ceil(requests / samples))
+
+        async def attempt(prompt: Prompt, generation: Generation, lane: Lane) -> Attempt:
+            text, score = await self._sample(prompt, generation, sampling, lane)
+            return Attempt(
+                text, len(generation.tokens), not generation.stopped, generation.versions[0], score
+            )
+
+        async def trial(row: int, prompt: Prompt) -> Trial:
+            async with turn:
+                ids, lane, attempts = self._tokenizer.encode(prompt), Lane(), []
+                seeds = [sample_seed(config.run.seed, _HELD_OUT_EPOCH, row, n) for n in range(samples)]
+                if len(ids) <= longest:
+                    with contextlib.suppress(Rejected):  # the server's own limit on length
+                        attempts = await together(attempt(prompt, Generation(ids, s), lane) for s in seeds)
+            source = prompt.row.get("data_source")
+            return Trial(prompt.id, self._tokenizer.decode(ids), prompt.label, source, attempts)
+
+        return await together(trial(row, prompt) for row, prompt in prompts.items())
+
+    async def _sample(
+        self, prompt: Prompt, generation: Generation, sampling: Sampling, lane: Lane
+    ) -> tuple[str, Score]:
+        await self._client.complete(generation, sampling, lane)
+        text = self._tokenizer.decode(generation.tokens)
+        answer = Answer(
+            prompt_id=prompt.id,
+            prompt=prompt.content,
+            response=text,
+            label=prompt.label,
+            row=prompt.row,
+            truncated=not generation.stopped,
+            prompt_ids=generation.prompt,
+            response_ids=generation.tokens,
+        )
+        return text, await self._scorer.score(answer)
 
 
 async def together[T](calls: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

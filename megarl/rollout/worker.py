@@ -10,20 +10,22 @@ from typing import Any, Protocol
 
 from megarl.algorithms.advantages import with_advantages
 from megarl.config.schema import Config
+from megarl.evaluation.scores import Trial
 from megarl.importing import import_object
 from megarl.models import Architecture
-from megarl.monitor.samples import Example, example_of, write_dump
+from megarl.monitor.samples import Example, example_of, expert_load, write_dump
 from megarl.prompts.files import Prompt
 from megarl.prompts.ledger import Draw
 from megarl.prompts.order import sample_seed
 from megarl.records import BatchLayout, Endpoint, Group
+from megarl.rewards.scorer import Scorer
 from megarl.rollout.batching import UpdatePlan
 from megarl.rollout.buffer import Entry
 from megarl.rollout.client import Client, Rejected
 from megarl.rollout.generation import Generation
 from megarl.rollout.packing import pack
 from megarl.rollout.pool import Lane
-from megarl.rollout.sampler import Sampler, TooLong, together
+from megarl.rollout.sampler import Sampler, TooLong, Unscored, together
 from megarl.rollout.saved import read_samples, write_samples
 from megarl.rollout.schedule import TOO_LONG, Drop
 
@@ -44,13 +46,15 @@ class Worker:
         self._unfinished: dict[Draw, list[Generation]] = {}
 
     async def start(self) -> None:
-        self._client = Client(self._config.rollout)
-        self._sampler = Sampler(self._config, self._architecture, self._model, self._client)
+        self._client, self._scorer = Client(self._config.rollout), Scorer(self._config.reward)
+        await self._scorer.start()
+        self._sampler = Sampler(self._config, self._architecture, self._model, self._client, self._scorer)
         own = self._config.filter.function
         self._own_filter: Callable[[Group], str | None] = import_object(own) if own else lambda _: None
 
     async def close(self) -> None:
         await self._client.close()
+        await self._scorer.close()
 
     async def hold(self) -> None:
         await self._client.hold()
@@ -62,8 +66,11 @@ class Worker:
         self._client.pool.set_servers(servers)
 
     async def counts(self) -> Counter[str]:
-        """Running totals of tokens and retries."""
-        return self._client.counts.copy()
+        """Running totals of tokens, retries and the reward's statuses."""
+        return self._client.counts + self._sampler.counts
+
+    async def notices(self) -> list[str]:
+        return self._scorer.take_notices()
 
     async def collect(self, draw: Draw, prompt: Prompt, saved: Path | None) -> Entry | Drop:
         """Generate and score a group, going on from a checkpoint's samples if there are any."""
@@ -73,6 +80,8 @@ class Worker:
             return Drop(draw, TOO_LONG, str(error))
         except Rejected as error:
             return Drop(draw, "rejected", str(error))
+        except Unscored as error:
+            return Drop(draw, "reward failed", str(error))
         rewards = [trajectory.reward for trajectory in group.trajectories]
         equal = self._config.filter.equal_rewards and len(set(rewards)) == 1
         if reason := "equal rewards" if equal else self._own_filter(group):
@@ -82,19 +91,8 @@ class Worker:
         group = with_advantages(group, self._config.algorithm, self._config.rollout.max_new_tokens)
         return _entry(draw, group, self._store.put(group))
 
-    async def evaluate(self, prompts: list[Prompt]) -> list[Example | None]:
-        """The greedy response to each prompt, or None if the prompt is too long."""
-
-        async def one(prompt: Prompt) -> Example | None:
-            try:
-                generations = self._sampler.begin(prompt, [0])
-                return example_of(
-                    await self._sampler.finish(prompt, 0, generations, self._sampler.greedy, Lane())
-                )
-            except (TooLong, Rejected):
-                return None
-
-        return await together(map(one, prompts))
+    async def evaluate(self, prompts: dict[int, Prompt]) -> list[Trial]:
+        return await self._sampler.evaluate(prompts)
 
     async def pack(
         self, groups: dict[int, Any], plans: list[UpdatePlan], layout: BatchLayout, version: int
@@ -113,6 +111,9 @@ class Worker:
 
     async def examples(self, groups: list[Any]) -> list[Example]:
         return [example_of(group) for group in await self._fetch(groups)]
+
+    async def expert_load(self, groups: list[Any]) -> list[list[int]] | None:
+        return await asyncio.to_thread(expert_load, await self._fetch(groups), self._architecture.num_experts)
 
     async def dump(self, groups: list[Any], path: Path) -> None:
         await asyncio.to_thread(write_dump, path, await self._fetch(groups))
@@ -140,7 +141,7 @@ class Worker:
             samples = self._sampler.begin(prompt, seeds)
         self._unfinished[draw] = samples
         try:
-            return await self._sampler.finish(prompt, draw.epoch, samples, self._sampler.training, Lane(draw))
+            return await self._sampler.finish(prompt, draw.epoch, samples, Lane(draw))
         finally:
             del self._unfinished[draw]
 

@@ -1,0 +1,40 @@
+"""What the readers share: a row, its limits, and the error that names its place."""
+
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from megarl.textfiles import is_decoded
+
+MAX_ROW_CHARACTERS = 64 << 20
+MAX_DEPTH = 64
+
+# The number of its first line (of the row, in Parquet), its values, and those as UTF-8 JSON.
+type Row = tuple[int, Any, bytes]
+
+
+class BadRow(Exception):
+    def __init__(self, number: int, problem: str) -> None:
+        self.number, self.problem = number, problem
+
+
+def too_long(number: int) -> BadRow:
+    return BadRow(number, f"a row may have at most {MAX_ROW_CHARACTERS:,} characters")
+
+
+def too_deep(number: int) -> BadRow:
+    return BadRow(number, f"the row is nested too deeply; the limit is {MAX_DEPTH} levels")
+
+
+def not_text(number: int) -> BadRow:
+    return BadRow(number, "this is not UTF-8 text; save the file as UTF-8")
+
+
+def lines(file: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise too_long(number)
+        if not line.isascii():
+            if not is_decoded(line):
+                raise not_text(number)
+            line = line.lstrip("\ufeff")  # files that were joined with `cat` have one at each seam
+        yield line

@@ -1,0 +1,65 @@
+"""Whether the reward can be loaded, and whether the prompts give it what it needs."""
+
+from collections.abc import Iterator, Sequence
+
+from megarl.config.data import RewardConfig
+from megarl.errors import MegarlError
+from megarl.prompts.columns import listed
+from megarl.prompts.files import Prompt, PromptFile
+from megarl.rewards.code.cases import read_tests
+from megarl.rewards.function import choice_for, function_names, load_function, weights_of
+from megarl.rewards.signatures import UserFunction
+
+
+def reward_problems(config: RewardConfig, files: Sequence[PromptFile]) -> list[str]:
+    problems, functions = [], {}
+    for name in function_names(config):
+        try:
+            functions[name] = load_function(name, config)
+        except MegarlError as error:
+            key = "reward.function" if name in weights_of(config.function) else "reward.by_source"
+            problems.append(f"{key}: {error}")
+    if not problems and (config.by_source or "code" in functions):
+        return list(_row_problems(config, functions, files))
+    for name, function in functions.items() if not config.by_source else ():
+        problems += [f"reward.function: {name} {p}" for file in files for p in _file_problems(function, file)]
+    return problems
+
+
+def _file_problems(function: UserFunction, file: PromptFile) -> Iterator[str]:
+    if function.label_argument and (where := file.lacks_label()):
+        yield f"takes `{function.label_argument}`, but {where}; set data.label_key"
+    for column in function.columns:
+        if where := file.lacks(column):
+            yield f"takes `{column}`, but {where}"
+
+
+def _row_problems(
+    config: RewardConfig, functions: dict[str, UserFunction], files: Sequence[PromptFile]
+) -> Iterator[str]:
+    """The first. This reads every row again, so it is only for what depends on the row."""
+    sources = set()
+    for file in files:
+        for number in range(len(file)):
+            prompt = file[number]
+            sources.add(str(prompt.row.get("data_source")))
+            names = choice_for(config, prompt.row)
+            problems = (_row_problem(name, functions[name], prompt) for name in names)
+            if problem := next(filter(None, problems), None):
+                yield f"reward: {file.place(number)}: {problem}"
+                return
+    if files and config.by_source and not sources & config.by_source.keys():
+        yield f"reward.by_source: no row has any of these as its data_source, only {listed(sources)}"
+
+
+def _row_problem(name: str, function: UserFunction, prompt: Prompt) -> str | None:
+    if function.label_argument and prompt.label in (None, ""):
+        return f"{name} takes a label, and the row has none; set data.label_key"
+    if missing := [column for column in function.columns if column not in prompt.row]:
+        return f"{name} takes `{missing[0]}`, and the row has none"
+    if name == "code":
+        try:
+            read_tests(prompt.label)
+        except MegarlError as error:
+            return str(error)
+    return None

@@ -1,0 +1,70 @@
+"""Finding the final answers that a text gives to a maths problem."""
+
+import re
+
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_BRACE = re.compile(r"\\.|[{}]")
+_HASHES = re.compile(r"(?<![#\"'`])####(?!#)\s*((?:(?!####).)+)")
+_HEADING = re.compile(r"(\d+[.)]\s+)?\**[A-Za-z]{2}")  # Markdown's `#### 2. Add them up`
+_STATED = re.compile(r"(?i)\banswer\**\s*(?:is\b\s*:?|:|=)[\s*]*((?:(?![.!?]\s).)+)")
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n")
+_NUMBER = r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/\d+)?"
+_BARE_NUMBER = re.compile(rf"(?i)(?:or |maybe |perhaps |[-*] )?({_NUMBER})[.?!,]?")
+_MATHS = re.compile(r"\$\$?([^$]+)\$(?!\d)|\\\((.{1,500}?)\\\)|\\\[(.{1,500}?)\\\]")
+_WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{2,}")
+_LONGEST = 2000  # characters of a final answer
+
+
+def marked_answers(text: str) -> list[str]:
+    """Each one that is boxed or follows `####`."""
+    answers = _boxes(text)
+    end = len(text.rstrip())
+    for match in _HASHES.finditer(text):
+        if not _BOX.search(match[1]) and (match.end() >= end or not _HEADING.match(match[1])):
+            answers += _values(match[1])
+    return answers
+
+
+def final_answers(text: str) -> list[str]:
+    """The marked ones; or else those after "answer is"; or else those in the last sentence."""
+    text = text.rpartition("</think>")[2].replace("\u2212", "-")
+    if answers := marked_answers(text):
+        return answers
+    if _BOX.search(text):  # it was cut off inside its answer
+        return []
+    if answers := [value for match in _STATED.finditer(text) for value in _values(match[1])]:
+        return answers
+    *earlier, last = _SENTENCE_END.split(text.strip())
+    listed = [match[1] for sentence in earlier if (match := _BARE_NUMBER.fullmatch(sentence.strip()))]
+    answers = _values(last)
+    return listed + answers if answers else []
+
+
+def _boxes(text: str) -> list[str]:
+    boxes, position = [], 0
+    while box := _BOX.search(text, position):
+        depth = 1
+        for brace in _BRACE.finditer(text, box.end()):
+            depth += {"{": 1, "}": -1}.get(brace[0], 0)
+            if not depth:
+                break
+        if depth:
+            break
+        boxes.append(text[box.end() : brace.start()])
+        position = brace.end()
+    return [box for box in boxes if box.strip()]
+
+
+def _values(phrase: str) -> list[str]:
+    """The mathematics in a few words, without the working that leads to each `=`."""
+    phrase = phrase.strip().removesuffix(".").strip("* ")
+    if not phrase or len(phrase) > _LONGEST:
+        return []
+    if spans := [next(filter(None, groups)) for groups in _MATHS.findall(phrase)]:
+        return spans + re.findall(_NUMBER, _MATHS.sub(" ", phrase))
+    if "\\" in phrase.replace("\\$", "") or (" " not in phrase and phrase.isalpha()):
+        return [phrase]
+    clauses = [clause.rpartition("=")[2].strip() for clause in re.split(r"\bor\b|;|, ", phrase)]
+    if _WORD.search(phrase) or re.search(r"\d\s+\d", phrase):
+        return [number for clause in clauses for number in re.findall(_NUMBER, clause)]
+    return [phrase]

@@ -1,0 +1,98 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from megarl.rewards import math_reward, maths
+
+SOLUTION = "She has 3*400 = <<3*400=1200>>1200 pins.\nShe gives 200 away.\n#### 1,000"
+
+
+@pytest.mark.parametrize(
+    ("response", "label"),
+    [
+        (SOLUTION, SOLUTION),
+        ("1000", SOLUTION),
+        (r"So it is $\boxed{1{,}000}$.", SOLUTION),
+        (r"\boxed{\$1,000.00}", 1000),
+        (r"\boxed{1000 \text{ pins}}", 1000.0),
+        ("#### $1000", "1000"),
+        ("#### 1000 pins\n", "1000"),
+        ("#### 1. Count them\nThere are 3.\n#### Step 2\nThe answer is **1000**.", "1000"),
+        ('I will put it after "####".\n#### 1000\nThat took 2 steps.', "1000"),
+        ("First 5, then 6. She has 1000 pins.", "1000"),
+        ("So 1200 - 200 = 1000", "1000"),
+        ("Final Answer: -3", "-3"),
+        ("The answer is \u22123.", "-3"),
+        (r"<think>\boxed{7}?</think> \boxed{8}", "8"),
+        (r"\boxed{0.5}, that is, \boxed{\frac12}", r"\frac{1}{2}"),
+        ("The answer is 1/2.", "0.5"),
+        (r"The answer is $2\sqrt{2}$.", r"It is \boxed{\sqrt{8}}."),
+        (r"\boxed{x = 4}", "4"),
+        (r"\boxed{(x+1)^2}", "x^2+2x+1"),
+        (r"\boxed{\{2, 1\}}", r"\{1,2\}"),
+        (r"\boxed{1\,000}", "1000"),
+        (r"\boxed{0.00001}", 1e-5),
+        ("Answer: B", "B"),
+        (r"\boxed{2}", ["1", "2"]),
+    ],
+)
+def test_a_right_answer_earns_1(response, label):
+    assert math_reward(response, label) == 1
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        "",
+        "73",
+        "-72",
+        "720",
+        "72.5",
+        "It is 72 at first.\n#### 73",
+        r"72 \boxed{}x",
+        r"72, so \boxed{72",
+        r"\boxed{71} \boxed{72}",
+        r"\boxed{72} or \boxed{71}",
+        r"\boxed{71, 72}",
+        r"\boxed{72 \text{ or } 71}",
+        r"\boxed{71 \text{ or } 72}",
+        r"\boxed{70 2}",
+        r"\boxed{\pm 72}",
+        "\\boxed{71}\n#### 72",
+        "#### 71\n#### 72",
+        "#### 71 #### 72",
+        "#### 72 or 71",
+        "#### 71, 72",
+        "#### 71 72",
+        "The answer is 71 or 72.",
+        "The answer is $72$ or 71.",
+        "The answer is 71. No, the answer is 72.",
+        "It could be 70, 71 or 72",
+        "70\n71\n72",
+        "Maybe 71. Maybe 72.",
+        r"\boxed{__import__('os').getpid()}",
+    ],
+)
+def test_a_wrong_answer_or_a_list_of_candidates_earns_0(response):
+    assert math_reward(response, "72") == 0
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize(
+    "piece", ["\\boxed{", "{", "#### ", "answer is ", "1 ", "$", "\\(", " ", "1,", "*", "\n"]
+)
+def test_a_response_that_repeats_itself_without_end_earns_0(piece):
+    assert math_reward("####" + piece * 100_000, "72") == math_reward("answer" + piece * 100_000, "72") == 0
+
+
+def test_it_works_off_the_main_thread():
+    with ThreadPoolExecutor() as threads:
+        assert threads.submit(math_reward, r"\boxed{\frac{6}{8}}", "0.75").result() == 1
+
+
+@pytest.mark.timeout(120)
+def test_an_answer_that_takes_too_long_is_a_timeout_in_a_run(monkeypatch):
+    monkeypatch.setattr(maths, "_SECONDS", 1)
+    with pytest.raises(TimeoutError):
+        maths.score(r"\boxed{9^{9^{9^9}}}", "72")
+    assert math_reward(r"\boxed{9^{9^{9^9}}}", "72") == 0
