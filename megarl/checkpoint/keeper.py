@@ -53,6 +53,12 @@ class Origin:
     def step(self) -> int:
         return self.saved.step if self.saved else 0
 
+    @property
+    def keeps_samples(self) -> bool:
+        """Whether the saved samples are what the present config would have generated."""
+        saved, now = self.saved.sampling if self.saved else {}, self.manifest.sampling
+        return all(now.get(key) == value for key, value in saved.items())
+
 
 class Checkpoints:
     def __init__(
@@ -75,8 +81,7 @@ class Checkpoints:
         checkpoint, saved = self._origin.checkpoint, self._origin.saved
         if checkpoint and saved:
             self._learner.load(checkpoint)
-            keep = saved.sampling == self._origin.manifest.sampling
-            self._rollouts.restore(checkpoint / RUN_STATE, keep_samples=keep)
+            self._rollouts.restore(checkpoint / RUN_STATE, keep_samples=self._origin.keeps_samples)
             for name, timer in self._timers.items():
                 timer.restore(saved.timers[name])
         return self._origin.step

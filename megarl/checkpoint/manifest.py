@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import operator
 import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -18,12 +19,10 @@ _SAMPLED_BYTES = 1 << 16
 
 # Samples are kept over a resume only if these are as they were.
 _SAMPLING_KEYS = (
-    "prompts_per_step",
-    "group_size",
-    "max_new_tokens",
-    "temperature",
-    "max_staleness",
-    "replay_routes",
+    *("rollout.prompts_per_step", "rollout.group_size", "rollout.max_staleness", "rollout.replay_routes"),
+    *("rollout.max_new_tokens", "rollout.temperature", "learner.max_tokens_per_microbatch"),
+    *("data.label_key", "data.system_prompt", "data.prompt_template", "data.chat_template_args"),
+    *("reward.function", "reward.by_source", "reward.failure_score"),
 )
 _MEANINGS = {
     "data.train": "the training prompts have changed, so the record of which were trained no longer fits",
@@ -50,9 +49,7 @@ class Manifest:
             "model.path": f"digest {_model_digest(model)}",
             "run.seed": config.run.seed,
         }
-        sampling = {key: getattr(config.rollout, key) for key in _SAMPLING_KEYS}
-        sampling["max_tokens_per_microbatch"] = config.learner.max_tokens_per_microbatch
-        return cls(0, identity, sampling)
+        return cls(0, identity, {key: operator.attrgetter(key)(config) for key in _SAMPLING_KEYS})
 
     @classmethod
     def read(cls, checkpoint: Path) -> "Manifest":

@@ -22,7 +22,7 @@ class Ranks:
     def __init__(self, config: Config) -> None:
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self.local_rank, self.local_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
-        self.leader = self.rank == 0
+        self.leader, self.timeout = self.rank == 0, config.cluster.timeout
         self.host = self._find_host(config)
         os.environ.update(gloo_settings(self.host))
         os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # SGLang's default; both ends of a sync must agree

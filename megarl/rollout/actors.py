@@ -67,7 +67,7 @@ def plain_errors(name: str) -> Iterator[None]:
         raise Unreachable(f"the process of {name} is gone; see logs/{name}.log. Ray says: {error}") from error
 
 
-class _Remote:
+class Remote:
     """An actor, as an object with async methods."""
 
     def __init__(self, name: str, handle: Any) -> None:
@@ -81,7 +81,7 @@ class _Remote:
         return call
 
 
-class _RayStore:
+class RayStore:
     def put(self, value: Any) -> Any:
         return ray.put(value)
 
@@ -106,7 +106,7 @@ class _WorkerActor(Worker):
         self, log: Path, directory: Path, config: Config, architecture: Architecture, model: Path
     ) -> None:
         _settle(log, directory)
-        super().__init__(config, architecture, model, _RayStore())
+        super().__init__(config, architecture, model, RayStore())
 
 
 class _ControllerActor(Controller):
@@ -124,8 +124,8 @@ class _ControllerActor(Controller):
             e.name: ExternalServer(e, config.rollout.servers) for e in external
         }
         for name, handles in servers.items():
-            parts: list[Any] = [_Remote(name, handle) for handle in handles]
+            parts: list[Any] = [Remote(name, handle) for handle in handles]
             supervisors[name] = SpanningServer(parts) if len(parts) > 1 else parts[0]
         super().__init__(
-            config, [cast(Worker, _Remote(name, handle)) for name, handle in workers.items()], supervisors
+            config, [cast(Worker, Remote(name, handle)) for name, handle in workers.items()], supervisors
         )

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import ray
 
 from megarl.cluster.ranks import Ranks
+from megarl.errors import MegarlError
 from megarl.evaluation.scores import Evaluation
 from megarl.monitor.monitor import Monitor
 from megarl.records import Batch, BatchLayout, Endpoint, Metrics
@@ -103,9 +104,8 @@ class Rollouts:
         with plain_errors(CONTROLLER):
             done, _ = ray.wait([reply], timeout=_POLL_SECONDS)
             status = self._controller.status.remote()
-            if not ray.wait([status], timeout=_POLL_SECONDS * 60)[0]:
-                self._monitor.detail = "the controller does not answer"
-                return _News.WAITING
+            if not ray.wait([status], timeout=self._ranks.timeout / 2)[0]:  # before the others give us up
+                raise MegarlError("the controller has answered nothing for half of cluster.timeout")
             status = ray.get(status)
             self._monitor.detail = status.summary
             for notice in status.notices:

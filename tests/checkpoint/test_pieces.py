@@ -1,12 +1,14 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
-from megarl.checkpoint.keeper import Origin
+from megarl.checkpoint.keeper import Checkpoints, Origin
 from megarl.checkpoint.manifest import RUN_STATE, Manifest
 from megarl.checkpoint.shelf import Shelf
 from megarl.checkpoint.timers import Timer
+from megarl.config.schema import CheckpointConfig
 from megarl.config.section import Every
 from megarl.errors import MegarlError
 from megarl.preflight import check_job
@@ -85,3 +87,38 @@ def test_an_unreadable_checkpoint_is_never_taken_for_a_fresh_run(saved, text, ex
     (checkpoint / RUN_STATE / "checkpoint.json").write_text(text)
     with pytest.raises(MegarlError, match=expected):
         find()
+
+
+class SlowLearner:
+    written = False
+
+    def save(self, folder, background):
+        assert background
+        self.written = False
+
+    def finish_save(self, block):
+        self.written |= block
+        return self.written
+
+
+def test_a_background_checkpoint_counts_only_once_it_is_written(tmp_path, moe_model):
+    config = check_job(str(write_job(tmp_path, moe_model)), []).config
+    config = config.model_copy(update={"checkpoint": CheckpointConfig(background=True)})
+    shelf, learner = Shelf(tmp_path / "checkpoints", keep=1), SlowLearner()
+    one_rank = SimpleNamespace(decide=lambda decision: decision(), barrier=lambda: None)
+    origin = Origin.find(config, moe_model, shelf)
+    checkpoints = Checkpoints(config, one_rank, shelf, origin, learner, SimpleNamespace(save=lambda _: None))
+    checkpoints.save(1)
+    assert shelf.complete() == []
+    checkpoints.save(2)  # waits for the first
+    checkpoints.settle(block=False)
+    assert [path.name for path in shelf.complete()] == ["step_000001"]
+    learner.written = True
+    checkpoints.settle(block=False)
+    assert [path.name for path in shelf.complete()] == ["step_000002"]
+
+
+def test_samples_are_not_kept_when_the_reward_has_changed(saved):
+    _, find = saved
+    assert find("optimizer.lr=1").keeps_samples
+    assert not find("reward.function=megarl.examples.tiny:reward").keeps_samples

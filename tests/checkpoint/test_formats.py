@@ -1,0 +1,28 @@
+"""What a release has stored opens in every later one. Never make a fixture again: add one for a new format."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.end_to_end import oracle
+from tests.support.runs import megarl_train, read_lines, read_samples
+
+
+@pytest.mark.engines
+def test_a_run_of_format_1_resumes(tmp_path):
+    """Its job.yaml was stopped after two of four steps, with groups buffered and generations unfinished."""
+    shutil.copytree(Path(__file__).with_name("format-1"), tmp_path, dirs_exist_ok=True)
+    with megarl_train(tmp_path / "job.yaml") as command:
+        command.succeed()
+    metrics, samples = read_lines(tmp_path / "run/metrics.jsonl"), read_samples(tmp_path / "run")
+    assert [line["step"] for line in metrics] == [1, 2, 3, 4]
+    assert (
+        min(min(v for v, m in zip(s["versions"], s["loss_mask"], strict=True) if m) for s in samples[2]) < 2
+    )
+    assert len({(s["epoch"], s["prompt_id"]) for step in samples for s in step}) == 4 * 2
+    # Weights, Adam's state and the schedule all came back, if the four steps add up to one training run.
+    expected, _ = oracle.train(
+        tmp_path / "model", samples, temperature=1.0, entropy_coef=0.0, clip_grad=1.0, lr=0.01, eps=1e-3
+    )
+    assert oracle.difference(expected, oracle.load(tmp_path / "run/hf")) < 1e-5
