@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from megarl.config.schema import Config
+from megarl.errors import MegarlError
 from megarl.learner.attention import Tiling
 from megarl.learner.placement import Indices, Placement
 from megarl.models import Architecture
@@ -25,7 +26,7 @@ class Row(PackedSeqParams):
     """
 
     tiling: Tiling | None  # for the torch back end's attention
-    routes: dict[int, Tensor] | None  # [t, top-k] by Hugging Face layer number; None without replay
+    routes: dict[int, Tensor] | None  # [t, top-k] by Hugging Face layer number; None without replay or work
     sequence: Tensor  # [t], each token's sequence
     real: Tensor  # [t], false for padding
     sequences: int
@@ -67,7 +68,9 @@ def prepare(
     held = placement.held_by(cp_rank)
     routed = held.reshape(config.parallel.tp, -1)[parallel_state.get_tensor_model_parallel_rank()]
     routes = None
-    if microbatch.routes is not None and layers:
+    if config.rollout.replay_routes and layers and len(microbatch.lengths):
+        if microbatch.routes is None:
+            raise MegarlError("rollout.replay_routes is on, but a micro-batch came without routes")
         padded = _padded_routes(microbatch.routes, placement.source[routed], architecture.num_experts)
         routes = dict(zip(layers, _tensor(padded, device).unbind(1), strict=True))
     plain_torch = config.learner.backend == "torch"

@@ -10,7 +10,7 @@ from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.models.backends import get_backend
 from megatron.core.models.gpt.gpt_layer_specs import get_mlp_module_spec_for_backend
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
-from megatron.core.transformer import ModuleSpec, multi_latent_attention
+from megatron.core.transformer import ModuleSpec
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.identity_op import IdentityOp
@@ -18,14 +18,11 @@ from megatron.core.transformer.multi_latent_attention import MLASelfAttention, M
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch import Tensor
 
+from megarl.cpu.megatron_gaps import fill_gaps
 from megarl.learner.attention import PackedAttention
 from megarl.learner.router import Router
 from megarl.models import Architecture
 from megarl.models.blocks import Attention
-
-# Without Transformer Engine this name is None, and MLA's forward pass hands it to isinstance().
-if multi_latent_attention.QuantizedTensor is None:
-    multi_latent_attention.QuantizedTensor = type("QuantizedTensor", (), {})
 
 
 class RMSNorm(torch.nn.RMSNorm):
@@ -119,6 +116,7 @@ def _attention(parts: _Parts, attention: Attention) -> ModuleSpec:
 
 
 def _latent_attention(parts: _Parts) -> ModuleSpec:
+    fill_gaps()
     submodules = MLASelfAttentionSubmodules(
         linear_q_proj=parts.column,
         linear_q_down_proj=parts.down,

@@ -1,6 +1,7 @@
 """One rank of the learner: it turns batches into updates of its weights."""
 
 import math
+import statistics
 import time
 from dataclasses import replace
 from functools import partial
@@ -49,9 +50,8 @@ class Learner:
         self._models = data_parallel(self._chunks, config.learner)
         self._optimizer = Optimizer(self._models, config, self._device)
         self._shards = weight_shards(self._chunks, architecture)
-        self._routers = [
-            each for chunk in self._chunks for each in chunk.modules() if isinstance(each, Router)
-        ]
+        modules = (module for chunk in self._chunks for module in chunk.modules())
+        self._routers = [module for module in modules if isinstance(module, Router)]
         reference = build_chunks(config, architecture, load, self._device) if config.algorithm.kl_coef else []
         self._reference = [chunk.requires_grad_(False).eval() for chunk in reference]
         self._head = Head(config, architecture)
@@ -66,23 +66,21 @@ class Learner:
         """Train on this rank's part of a batch. All ranks get the same metrics."""
         start, progress = time.perf_counter(), self._optimizer.progress
         tally = Tally(self._architecture, self._device)
-        lr, scale = (
-            learning_rate(progress.steps, self._config.optimizer, self._config.run.steps),
-            progress.scaler.scale,
-        )
+        lr = learning_rate(progress.steps, self._config.optimizer, self._config.run.steps)
+        scale = progress.scaler.scale
         # The counts are over all ranks, so all leave out the same updates.
         updates = [update for update in batch.updates if update.loss_tokens]
         inputs = [self._prepare(update, first=not index) for index, update in enumerate(updates)]
         norms = []
         for index, update in enumerate(updates):
             self._add_gradients(update, inputs[index], tally, first=not index)
-            norms.append(self._optimizer.update(lr))
+            norms.append(self._optimizer.update(lr, step))
         self._optimizer.gather_weights()
 
         applied = [norm for norm in norms if math.isfinite(norm)]
         progress.steps += bool(applied)
         metrics = tally.metrics() | {
-            "train/grad_norm": sum(applied or norms) / max(len(applied), 1),
+            "train/grad_norm": statistics.fmean(applied or norms or [0.0]),
             "train/lr": lr,
             "train/skipped_updates": float(len(batch.updates) - len(applied)),
         }
@@ -116,23 +114,18 @@ class Learner:
             for each in inputs:
                 each.targets.proximal = each.targets.rollout
         elif not first:  # the first update's own forward pass is the proximal policy's
-            for each, logprobs in zip(
-                inputs, passes.forward(self._models, inputs, self._head.logprobs), strict=False
-            ):
-                each.targets.proximal = logprobs
-        if self._reference:
+            for index, logprobs in enumerate(passes.forward(self._models, inputs, self._head.logprobs)):
+                inputs[index].targets.proximal = logprobs
+        if self._reference:  # it chooses its own experts
             unrouted = [replace(each, row=replace(each.row, routes=None)) for each in inputs]
-            for each, logprobs in zip(
-                inputs, passes.forward(self._reference, unrouted, self._head.logprobs), strict=False
-            ):
-                each.targets.reference = logprobs
+            for index, logprobs in enumerate(passes.forward(self._reference, unrouted, self._head.logprobs)):
+                inputs[index].targets.reference = logprobs
         return inputs
 
     def _add_gradients(self, update: Update, inputs: list[Inputs], tally: Tally, first: bool) -> None:
         scale = LossScale(self._config, update, self._optimizer.progress.scaler.scale)
-        self._chunks[0].config.moe_grad_scale_func = partial(
-            torch.full, (1,), scale.aux_weight, device=self._device
-        )
+        settings = self._chunks[0].config  # all chunks share it
+        settings.moe_grad_scale_func = partial(torch.full, (1,), scale.aux_weight, device=self._device)
         if dist.get_rank() == 0:
             tally.add("loss", torch.zeros((), device=self._device))  # each rank adds its share of this one
         self._optimizer.zero_gradients()
@@ -155,8 +148,6 @@ def _join_groups(config: Config) -> torch.device:
         distributed_timeout_minutes=config.cluster.timeout / 60,
     )
     tensor_parallel.model_parallel_cuda_manual_seed(config.run.seed)  # recomputation saves these states
-    return (
-        torch.device("cuda", torch.cuda.current_device())
-        if config.run.device == "cuda"
-        else torch.device("cpu")
-    )
+    if config.run.device == "cpu":
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device())

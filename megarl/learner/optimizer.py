@@ -69,7 +69,7 @@ class Optimizer:
         for model in self._models:
             model.zero_grad_buffer()
 
-    def update(self, lr: float) -> float:
+    def update(self, lr: float, step: int) -> float:
         """Return the gradient's norm. Unless it is finite, no weight and none of Adam's state has changed."""
         self.chain.prepare_grads()  # each master weight's gradient is then a view of the flat buffers
         # These leave out replicas, so every element is on exactly one rank.
@@ -81,7 +81,7 @@ class Optimizer:
         if math.isfinite(norm):
             limit = self._config.clip_grad or math.inf
             self._apply(min(limit / (norm + 1e-6), 1.0) / scale, lr)
-        self._count(skipped=not math.isfinite(norm))
+        self._count(step, skipped=not math.isfinite(norm))
         return norm
 
     def gather_weights(self) -> None:
@@ -111,7 +111,7 @@ class Optimizer:
             group.update(lr=lr, weight_decay=self._config.weight_decay * group["wd_mult"])
         self.chain.step_with_ready_grads()
 
-    def _count(self, skipped: bool) -> None:
+    def _count(self, step: int, skipped: bool) -> None:
         progress = self.progress
         progress.updates += not skipped
         progress.skips = progress.skips + 1 if skipped else 0
@@ -122,7 +122,7 @@ class Optimizer:
                 else "Look for a loss, advantage or weight that is not finite"
             )
             raise MegarlError(
-                f"the gradient was not finite in {progress.skips} updates in a row, and "
+                f"step {step}: the gradient was not finite in {progress.skips} updates in a row, and "
                 f"optimizer.max_skips is {self._config.max_skips}. {advice}"
             )
         if self._scaled:

@@ -38,7 +38,7 @@ def named(case):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_on_one_rank_with_its_own_routes(model, family):
-    check(model(family), data={"replay": False})
+    check(model(family), data={"replay": False}, rollout={"replay_routes": False})
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -12,7 +12,7 @@ from megarl.models import read_architecture
 from megarl.models.megatron_fields import field_types, refusal
 from tests.learner.cases import make_config, make_learner
 from tests.learner.test_gradients import check
-from tests.support.models import FAMILIES
+from tests.support.models import FAMILIES, MOE_FAMILIES
 from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.engines
@@ -53,9 +53,39 @@ def test_a_field_reaches_megatron_and_selective_recomputation_keeps_the_gradient
         )
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "llama"], ids=["untied", "tied"])
+def test_the_gradient_is_the_same_without_apexs_kernel(model, family):
+    learner = {"overlap_grad_reduce": True, "bucket_size": 2000}
+    check(model(family), dp=2, learner=learner, megatron={"gradient_accumulation_fusion": False})
+
+
 def test_the_learner_refuses_what_the_checks_refuse(model):
     with pytest.raises(ConfigError, match="routing replay"):
         run_ranks(1, make_learner, make_config(model("qwen3_moe"), megatron={"moe_router_fusion": True}))
+
+
+def engine_settings(configs):
+    from megatron.core.extensions.transformer_engine import TEDotProductAttention
+    from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+
+    from megarl.learner.layers import stack_spec
+    from megarl.learner.transformer_config import derived_fields
+
+    results = []
+    for config in configs:
+        architecture = read_architecture(Path(config.model.path))
+        fields = derived_fields(config, architecture)
+        settings = (MLATransformerConfig if "kv_lora_rank" in fields else TransformerConfig)(**fields)
+        layers = stack_spec(architecture, settings.transformer_impl, balanced=False).submodules
+        core = layers.attention_layer.submodules.self_attention.submodules.core_attention
+        results.append(core is TEDotProductAttention)
+    return results
+
+
+def test_megatron_accepts_the_settings_of_the_transformer_engine_back_end(model):
+    sections = ENGINE | {"parallel": {"tp": 2, "cp": 2, "ep": 2, "pp": 2, "vpp": 2}}
+    configs = [make_config(model(family), **sections) for family in MOE_FAMILIES]
+    assert run_ranks(1, engine_settings, configs) == [[True] * len(configs)]
 
 
 def settings(config):

@@ -5,6 +5,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
+from megarl.errors import MegarlError
 from tests.learner.cases import Job, assemble, change, make_batches, make_config, make_learner, run, snapshot
 from tests.support.ranks import run_ranks
 from tests.support.reference import Reference
@@ -51,6 +52,12 @@ def test_the_mismatch_is_the_share_of_routes_that_the_router_would_not_choose(mo
     assert metrics["train/route_mismatch"] == pytest.approx(
         (as_map(forced) & ~as_map(own)).sum() / forced.size
     )
+
+
+def test_missing_routes_are_an_error_and_not_a_reason_to_choose(model):
+    job = Job(make_config(model("qwen3_moe")), make_batches(model("qwen3_moe"), 1, replay=False))
+    with pytest.raises(MegarlError, match="replay_routes is on, but a micro-batch came without routes"):
+        run(job, 1)
 
 
 def test_padding_goes_to_distinct_experts_in_turn(model):

@@ -39,6 +39,10 @@ FAMILIES = {
     },
     "deepseek_v3": DEEPSEEK_MLPS
     | {
+        # SGLang needs these three, which the published configs have and transformers does not write.
+        "moe_layer_freq": 1,
+        "scoring_func": "sigmoid",
+        "topk_method": "noaux_tc",
         "n_group": 2,
         "topk_group": 1,
         "num_key_value_heads": 8,

@@ -1,0 +1,9 @@
+"""What megatron-core lacks without Transformer Engine, on a CPU or a GPU."""
+
+from megatron.core.transformer import multi_latent_attention
+
+
+def fill_gaps() -> None:
+    # Latent attention's forward pass hands this name to isinstance(), even when it is None.
+    if multi_latent_attention.QuantizedTensor is None:
+        multi_latent_attention.QuantizedTensor = type("QuantizedTensor", (), {})
