@@ -75,10 +75,11 @@ def test_block_fp8_is_dequantised(folder, tmp_path):
 def test_a_killed_conversion_looks_unfinished_and_resumes(folder, tmp_path):
     dest = tmp_path / "dest"
     script = f"""
-import os, pathlib, torch
+import os, pathlib
 from megarl.weights.convert.command import convert
-save, left = torch.save, iter(range(60))
-torch.save = lambda *args: save(*args) if next(left, None) is not None else os.kill(os.getpid(), 9)
+from megarl.weights.stored import StoredWeights
+fill, left = StoredWeights.fill, iter(range(60))
+StoredWeights.fill = lambda *args: fill(*args) if next(left, None) is not None else os.kill(os.getpid(), 9)
 convert({str(folder)!r}, pathlib.Path({str(dest)!r}), {SMALL})
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == -9
@@ -128,8 +129,14 @@ def test_verification_names_a_damaged_tensor(folder, tmp_path):
 
 
 def test_a_result_that_fails_verification_does_not_look_finished(folder, tmp_path, monkeypatch):
-    save = torch.save
-    monkeypatch.setattr(torch, "save", lambda x, stream: save(x + 1 if torch.is_tensor(x) else x, stream))
+    write = MegatronFiles.write
+
+    def faulty(self, name, stream):
+        yield from write(self, name, stream)
+        stream.seek(5000)  # within the embedding
+        stream.write(b"noise")
+
+    monkeypatch.setattr(MegatronFiles, "write", faulty)
     with pytest.raises(MegarlError, match="failed verification"):
         convert(str(folder), tmp_path / "dest", verify=True)
     assert not {"config.json", "metadata.json"} & {file.name for file in (tmp_path / "dest").iterdir()}

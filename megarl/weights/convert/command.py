@@ -22,7 +22,9 @@ def convert(
         str, typer.Argument(help="A Hugging Face folder or hub name, or a Megatron checkpoint.")
     ],
     dest: Annotated[Path, typer.Argument(help="A new or empty folder, or an unfinished conversion.")],
-    bucket_mb: Annotated[float, typer.Option(help="The most MiB of weights in memory at a time.")] = 256,
+    bucket_mb: Annotated[
+        float, typer.Option(help="The most MiB in memory, or in a chunk. A file holds 16.")
+    ] = 256,
     dtype: Annotated[
         Dtype | None, typer.Option(help="Cast the weights; a router's bias stays as it is.")
     ] = None,

@@ -31,8 +31,8 @@ class Files(Protocol):
     def write(self, name: str, stream: BinaryIO) -> Iterator[int]:
         """Yields the bytes as they are written."""
 
-    def index(self, folder: Path) -> dict[str, bytes]:
-        """The small files that tie the weight files together, once those are all in `folder`."""
+    def index(self) -> dict[str, bytes]:
+        """The small files that tie the weight files together."""
 
 
 class Conversion:
@@ -105,7 +105,7 @@ class Conversion:
 
     def _finish(self, bar: Progress, verify: bool) -> None:
         dest, finished = self._dest, (self._dest / CONFIG).exists()
-        index = {} if finished else self._files.index(dest)
+        index = {} if finished else self._files.index()
         for name, content in index.items():
             write_atomically(dest / name, content)
         if verify:

@@ -1,15 +1,12 @@
 """Writing safetensors files."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import BinaryIO
 
-from megarl.boxes import Box, Shard
-from megarl.weights.convert.buffer import Buffer
+from megarl.boxes import Box
+from megarl.weights.convert.reader import Reader
 from megarl.weights.formats import safetensors
-from megarl.weights.formats.safetensors import BUCKETS_PER_FILE, ITEMSIZE, Entry
-from megarl.weights.packing import raw_bytes
-from megarl.weights.plan import split
+from megarl.weights.formats.safetensors import BUCKETS_PER_FILE, Entry
 from megarl.weights.stored import StoredWeights
 
 
@@ -17,7 +14,7 @@ class HuggingFaceFiles:
     kind = "a Hugging Face model"
 
     def __init__(self, source: StoredWeights, dtypes: dict[str, str], bucket_bytes: int) -> None:
-        self._source, self._bucket_bytes, self._buffer = source, bucket_bytes, Buffer()
+        self._reader = Reader(source, bucket_bytes)
         entries = [Entry(name, dtypes[name], shape) for name, shape in source.shapes.items()]
         self._files = safetensors.lay_out(entries, BUCKETS_PER_FILE * bucket_bytes)
         self.sizes = {name: sum(entry.nbytes for entry in entries) for name, entries in self._files.items()}
@@ -25,10 +22,7 @@ class HuggingFaceFiles:
     def write(self, name: str, stream: BinaryIO) -> Iterator[int]:
         stream.write(safetensors.header(self._files[name]))
         for tensor, dtype, shape in self._files[name]:
-            for slab in split(Box.whole(tensor, shape), self._bucket_bytes // ITEMSIZE[dtype]):
-                values = self._buffer.tensor(slab.shape, dtype)
-                self._source.fill([Shard(slab, values)])
-                yield stream.write(raw_bytes(values))
+            yield from map(stream.write, self._reader.read(Box.whole(tensor, shape), dtype))
 
-    def index(self, folder: Path) -> dict[str, bytes]:
+    def index(self) -> dict[str, bytes]:
         return safetensors.index_files(self._files)

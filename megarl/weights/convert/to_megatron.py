@@ -4,26 +4,22 @@ import functools
 import io
 import json
 import pickle
-import struct
 from collections.abc import Iterator
-from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import torch
 from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-from megarl.boxes import Box, Shard
+from megarl.boxes import Box
 from megarl.models import Architecture
-from megarl.weights.convert.buffer import Buffer
+from megarl.weights.convert.reader import Reader
 from megarl.weights.formats.safetensors import BUCKETS_PER_FILE, ITEMSIZE, Entry
 from megarl.weights.formats.torch_dist import METADATA, UNTRAINED
 from megarl.weights.packing import dtype_name
 from megarl.weights.plan import buckets, split
 from megarl.weights.stored import StoredWeights
 
-# Before each chunk, so that the task that writes the metadata can find the chunks that others wrote.
-_LENGTH = struct.Struct("<Q")
 _OBJECTS = "objects.distcp"
 
 
@@ -33,7 +29,7 @@ class MegatronFiles:
     def __init__(
         self, source: StoredWeights, dtypes: dict[str, str], bucket_bytes: int, architecture: Architecture
     ) -> None:
-        self._source, self._layouts, self._buffer = source, architecture.megatron_tensors, Buffer()
+        self._reader, self._layouts = Reader(source, bucket_bytes), architecture.megatron_tensors
         self._tensors: dict[str, Entry] = {}
         for key, layout in self._layouts.items():
             kinds = {getattr(torch, dtypes[part.box.name]) for part in layout.parts}
@@ -48,32 +44,27 @@ class MegatronFiles:
 
     def write(self, name: str, stream: BinaryIO) -> Iterator[int]:
         for chunk in self._files[name]:
-            values = self._buffer.tensor(chunk.shape, self._tensors[chunk.name].dtype)
-            if layout := self._layouts.get(chunk.name):
-                self._source.fill(layout.cut(chunk.start, values))
-            else:
-                self._source.fill([Shard(chunk._replace(name=chunk.name.removeprefix(UNTRAINED)), values)])
-            begin = stream.seek(_LENGTH.size, io.SEEK_CUR)
-            torch.save(values, stream)
-            end = stream.tell()
-            stream.seek(begin - _LENGTH.size)
-            stream.write(_LENGTH.pack(end - begin))
-            stream.seek(end)
-            yield values.nbytes
+            dtype, layout = self._tensors[chunk.name].dtype, self._layouts.get(chunk.name)
+            before, after = _archive(chunk.shape, dtype)
+            stream.write(before)
+            box = chunk._replace(name=chunk.name.removeprefix(UNTRAINED))
+            yield from map(stream.write, self._reader.read(box, dtype, layout))
+            stream.write(after)
 
-    def index(self, folder: Path) -> dict[str, bytes]:
+    def index(self) -> dict[str, bytes]:
         tensors = {
             key: dcp.TensorStorageMetadata(dcp.TensorProperties(getattr(torch, dtype)), torch.Size(shape), [])
             for key, dtype, shape in self._tensors.values()
         }
         places = {}
         for name, chunks in self._files.items():
-            with (folder / name).open("rb") as stream:
-                for key, start, shape in chunks:
-                    (length,) = _LENGTH.unpack(stream.read(_LENGTH.size))
-                    places[dcp.MetadataIndex(key, start)] = _StorageInfo(name, stream.tell(), length)
-                    tensors[key].chunks.append(dcp.ChunkStorageMetadata(torch.Size(start), torch.Size(shape)))
-                    stream.seek(length, io.SEEK_CUR)
+            offset = 0
+            for chunk in chunks:
+                key, start, shape = chunk
+                length = self._nbytes(chunk) + sum(map(len, _archive(shape, self._tensors[key].dtype)))
+                places[dcp.MetadataIndex(key, start)] = _StorageInfo(name, offset, length)
+                tensors[key].chunks.append(dcp.ChunkStorageMetadata(torch.Size(start), torch.Size(shape)))
+                offset += length
         # Megatron also asks for the state that is common to all ranks, and for each module's extra state.
         common, empty = _saved([{}]), _saved([None])
         objects = {"common_state/shard_0_1": _StorageInfo(_OBJECTS, 0, len(common))}
@@ -106,6 +97,28 @@ def _chunks(entry: Entry, bucket_bytes: int) -> Iterator[Box]:
     """Megatron reads all of a chunk to use any of it, so experts never share one."""
     whole, limit = Box.whole(entry.name, entry.shape), bucket_bytes // ITEMSIZE[entry.dtype]
     return split(whole, min(limit, entry.shape[1] * entry.shape[2]) if len(entry.shape) == 3 else limit)
+
+
+@functools.cache
+def _archive(shape: tuple[int, ...], dtype: str) -> tuple[bytes, bytes]:
+    """What `torch.save` writes before and after the elements of such a tensor."""
+    with torch.serialization.skip_data():
+        torch.save(torch.empty(shape, dtype=getattr(torch, dtype)), cast(BinaryIO, recorder := _Recorder()))
+    return bytes(recorder.before), bytes(recorder.after)
+
+
+class _Recorder:
+    """A file in which `torch.save` seeks once, past the place of the elements."""
+
+    def __init__(self) -> None:
+        self.before, self.after = bytearray(), bytearray()
+        self.write = self.before.extend
+
+    def seek(self, *_: int) -> None:
+        self.write = self.after.extend
+
+    def flush(self) -> None:
+        pass
 
 
 def _saved(value: object) -> bytes:
