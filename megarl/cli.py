@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from megarl.errors import ConfigError, MegarlError
+from megarl.monitor.report.command import report
 from megarl.weights.convert.command import convert
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -98,6 +99,19 @@ def node(config: ConfigName, overrides: Overrides = None) -> None:
     serve_node(check_job(config, overrides or [], inputs=False).config)
 
 
+@app.command("eval")
+def evaluate(
+    config: ConfigName,
+    overrides: Overrides = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Evaluate each checkpoint of run.dir.")] = False,
+) -> None:
+    """Evaluate model.path, which may be a checkpoint, on data.eval."""
+    from megarl.evaluate import evaluate_model, watch_run
+
+    (watch_run if watch else evaluate_model)(config, overrides or [])
+
+
+app.command()(report)
 app.command()(convert)
 
 

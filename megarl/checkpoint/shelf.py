@@ -5,6 +5,8 @@ import re
 import shutil
 from pathlib import Path
 
+from megarl.evaluation.results import Results
+
 _COMPLETE = re.compile(r"step_(\d+)")
 _INCOMPLETE = ".incomplete"
 
@@ -33,6 +35,8 @@ class Shelf:
         final = staged.rename(staged.with_suffix(""))
         _flush(self._path)
         for old in self.complete()[: -self._keep]:
+            if Results(self._path.parent).awaited(old.name):
+                continue
             old.rename(old.with_suffix(_INCOMPLETE))  # first, so that half of it is never taken for a whole
         self.sweep()
         return final

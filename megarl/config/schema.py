@@ -8,6 +8,7 @@ from megarl.config.cluster import ClusterConfig, SlurmConfig
 from megarl.config.data import DataConfig, RewardConfig
 from megarl.config.learner import AlgorithmConfig, LearnerConfig, ModelConfig, OptimizerConfig, ParallelConfig
 from megarl.config.monitor import EvalConfig, MonitorConfig
+from megarl.config.resources import ResourcesConfig
 from megarl.config.rollout import FilterConfig, RolloutConfig
 from megarl.config.section import Every, Section
 from megarl.config.sync import SyncConfig
@@ -51,4 +52,5 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     monitor: MonitorConfig = MonitorConfig()
     cluster: ClusterConfig = ClusterConfig()
+    resources: ResourcesConfig = ResourcesConfig()
     slurm: SlurmConfig = SlurmConfig()

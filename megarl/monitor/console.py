@@ -33,9 +33,9 @@ def printable(text: str, *, keep: str = "") -> str:
 
 
 class Console:
-    """A line for each step, above a progress bar if `stream` is a terminal."""
+    """A line for each step, above a progress bar if `stream` is a terminal and there are `steps`."""
 
-    def __init__(self, stream: TextIO, steps: int) -> None:
+    def __init__(self, stream: TextIO, steps: int | None) -> None:
         self._console = rich.console.Console(
             file=stream, soft_wrap=True, highlight=False, markup=False, emoji=False
         )
@@ -55,7 +55,7 @@ class Console:
             speed_estimate_period=3600,
         )
         self._task = self._progress.add_task("", total=steps)
-        if self._console.is_interactive:
+        if self._console.is_interactive and steps:
             self._progress.start()
             self._console.show_cursor(True)  # or a killed run would leave the terminal without one
 

@@ -1,11 +1,14 @@
 """A JSONL file whose lines each belong to a step."""
 
+import contextlib
 import json
 import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+from megarl.errors import MegarlError
 
 
 class History:
@@ -15,7 +18,7 @@ class History:
     def append(self, step: int, lines: list[Mapping[str, Any]]) -> None:
         if lines:
             with self.path.open("a") as file:
-                file.writelines(json.dumps({"step": step} | _finite(line)) + "\n" for line in lines)
+                file.writelines(json.dumps({"step": step} | finite(line)) + "\n" for line in lines)
                 file.flush()
                 os.fsync(file.fileno())  # a checkpoint must never be ahead of its history
 
@@ -32,11 +35,17 @@ class History:
     def _lines(self) -> Iterator[tuple[int, dict[str, Any]]]:
         if self.path.exists():
             with self.path.open("rb") as file:
-                for line in iter(file.readline, b""):
+                for number, line in enumerate(iter(file.readline, b""), 1):
                     if line.endswith(b"\n") and line.strip():
-                        yield file.tell(), json.loads(line)
+                        yield file.tell(), self._parse(line, number)
+
+    def _parse(self, line: bytes, number: int) -> dict[str, Any]:
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            if type((values := json.loads(line))["step"]) is int:
+                return dict(values)
+        raise MegarlError(f"{self.path}, line {number} is damaged: it is not a JSON object with a step")
 
 
-def _finite(line: Mapping[str, Any]) -> dict[str, Any]:
+def finite(line: Mapping[str, Any]) -> dict[str, Any]:
     """JSON has no NaN."""
     return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}

@@ -10,6 +10,7 @@ from megarl.rewards.final_answers import final_answers, marked_answers
 
 _SECONDS = 5  # for each parse and comparison
 _MOST_RESTATEMENTS = 8
+_THOUSANDS = re.compile(r"(?<=\d)(\\,|\{,\}|,\\!)(?=\d{3}\b)")
 _DECIMAL = re.compile(r"(?:\\?\$)?\s*(-?(?:\d{1,3}(?:,\d{3}){1,9}|\d{1,30})(?:\.\d{1,6})?)\.?")
 
 
@@ -27,7 +28,7 @@ def math_reward(response: str, label: str) -> float:
 def score(response: str, label: Any) -> float:
     """The same, with a `TimeoutError` of its own. A list of labels holds answers that are all right."""
     truths = [_truth(one) for one in (label if isinstance(label, list) else [label])]
-    answers = {answer.strip() for answer in final_answers(response)}
+    answers = {_THOUSANDS.sub(",", answer).strip() for answer in final_answers(response)}
     if not 0 < len(answers) <= _MOST_RESTATEMENTS:
         return 0.0
     return float(any(all(_equal(truth, answer) for answer in answers) for truth in truths))
@@ -46,7 +47,7 @@ def _equal(truth: str, answer: str) -> bool:
     left, right = _DECIMAL.fullmatch(truth), _DECIMAL.fullmatch(answer)
     if left and right:  # most answers are, and SymPy takes a hundred times as long
         return Fraction(left[1].replace(",", "")) == Fraction(right[1].replace(",", ""))
-    if re.search(r"\d(\s|\\[ ,;]|\\q?quad)+(?!\d{3}\b)\d", answer) and re.fullmatch(r"[\d.,\s-]+", truth):
+    if re.search(r"\d(\s|\\[ ,;]|\\q?quad)+\d", answer) and re.fullmatch(r"[\d.,\s-]+", truth):
         return False  # math-verify would add `70 2` up, or join it
     return _equivalent(truth, answer)
 

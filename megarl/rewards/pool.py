@@ -40,12 +40,16 @@ class _Process:
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "megarl.rewards.serve", str(os.getpid()), str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "megarl.rewards.serve", str(theirs.fileno())],
                 env={"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"} | dict(os.environ),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # so that what the function starts is killed with it
+                process_group=0,  # so that what the function starts is killed with it
             )
+        # Kills that group when its stdin closes, which it does however this process ends.
+        self._watchdog = subprocess.Popen(
+            ["/bin/sh", "-c", "read _; kill -KILL 0"], stdin=subprocess.PIPE, process_group=self._child.pid
+        )
         self.ended = False
         self.ready = asyncio.create_task(self._greet())
 
@@ -68,6 +72,7 @@ class _Process:
         self.ended = True
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._child.pid, signal.SIGKILL)
+        self._watchdog.communicate()
         code = self._child.wait()
         how = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit status {code}"
         for reply in self._pending.values():
@@ -136,8 +141,6 @@ class _Seats:
 
 
 class Pool:
-    """Use it from one event loop, whose thread its processes end with."""
-
     def __init__(self, name: str, config: RewardConfig) -> None:
         self._alone = _Seats(name, config, 1)
         self._shared = _Seats(name, config, config.concurrency)

@@ -1,4 +1,4 @@
-"""The main module of a reward process: `python -m megarl.rewards.serve PARENT_PID SOCKET`.
+"""The main module of a reward process: `python -m megarl.rewards.serve SOCKET`.
 
 Each message is a line of JSON. The first names the function, and the reply to it says how that is
 called. After that, `[number, answer]` is answered with `[number, score]`.
@@ -16,14 +16,12 @@ import psutil
 
 from megarl.config.data import RewardConfig
 from megarl.errors import MegarlError
-from megarl.processes.linux import die_with_parent
 from megarl.rewards.function import call, call_async, load_function
 from megarl.rewards.scores import Answer
 from megarl.rewards.signatures import UserFunction
 
 
-def main(parent: int, descriptor: int) -> None:
-    die_with_parent(parent)
+def main(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     connection = socket.socket(fileno=descriptor)
     requests = connection.makefile("rb")
@@ -63,4 +61,4 @@ def _send(connection: socket.socket, message: object) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]))
+    main(int(sys.argv[1]))

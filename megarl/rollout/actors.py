@@ -19,6 +19,7 @@ from megarl.records import Endpoint
 from megarl.rollout.controller import Controller
 from megarl.rollout.external import ExternalServer, external_endpoints
 from megarl.rollout.fleet import Supervisor, Unreachable
+from megarl.rollout.resources import check_resources, reserving
 from megarl.rollout.server import Server, ServerSpec
 from megarl.rollout.spanning import SpanningServer
 from megarl.rollout.worker import Worker
@@ -31,24 +32,29 @@ def start_actors(config: Config, architecture: Architecture, spec: ServerSpec, p
     """The controller's handle, which keeps them all alive. Other ranks find it by its name."""
 
     def actor(kind: type, name: str, arguments: tuple[Any, ...], **options: Any) -> Any:
-        remote = ray.remote(kind).options(name=name, num_cpus=0, **{"max_concurrency": _UNLIMITED} | options)
+        remote = ray.remote(kind).options(name=name, **{"max_concurrency": _UNLIMITED} | options)
         return remote.remote(spec.logs / f"{name}.log", Path.cwd(), *arguments)
 
+    nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    check_resources(config, nodes, [at["scheduling_strategy"].node_id for at in places.beside_learner])
+    reserved = config.resources
+    homes = [reserving(reserved.worker, at) for at in places.beside_learner]
     # A supervisor comes back if its node does. Its threads watch and start while another one stops.
     lasting = {"max_restarts": -1, "max_concurrency": 4}
     servers = {
         name: [
             actor(_ServerActor, f"{name}.supervisor-{n}", (name, spec), **lasting | at)
-            for n, at in enumerate(parts)
+            for n, at in enumerate(reserving(reserved.server, part) for part in parts)
         ]
         for name, parts in ((f"server-{number}", parts) for number, parts in enumerate(places.servers))
     }
     workers = {
         f"worker-{number}": actor(_WorkerActor, f"worker-{number}", (config, architecture, spec.model), **at)
-        for number, at in zip(range(config.rollout.workers), itertools.cycle(places.beside_learner))
+        for number, at in zip(range(config.rollout.workers), itertools.cycle(homes))
     }
     arguments = config, workers, servers, external_endpoints(spec.servers)
-    controller = actor(_ControllerActor, CONTROLLER, arguments, **places.beside_learner[0])
+    home = reserving(reserved.controller, places.beside_learner[0])
+    controller = actor(_ControllerActor, CONTROLLER, arguments, **home)
     with plain_errors(CONTROLLER):
         ray.get(controller.start.remote())
     return controller

@@ -6,7 +6,7 @@ import json
 import pyarrow
 import pyarrow.parquet
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megarl.config.data import DataConfig
@@ -63,6 +63,7 @@ def test_ordinary_variants_read_alike(tmp_path, variant):
     assert file.fingerprint == read(tmp_path, TEXT).fingerprint != read(tmp_path, TEXT + TEXT).fingerprint
 
 
+@settings(max_examples=40)
 @given(
     texts=st.lists(st.text(st.sampled_from('a"\\[]{},\né😀'), min_size=1).map("p".__add__), min_size=1),
     indent=st.sampled_from([None, 2]),

@@ -57,6 +57,7 @@ def test_a_right_answer_earns_1(response, label):
         r"\boxed{72 \text{ or } 71}",
         r"\boxed{71 \text{ or } 72}",
         r"\boxed{70 2}",
+        r"\boxed{0 072}",
         r"\boxed{\pm 72}",
         "\\boxed{71}\n#### 72",
         "#### 71\n#### 72",

@@ -1,0 +1,58 @@
+"""Where the watcher's evaluations run."""
+
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Protocol
+
+from megarl.cluster import slurm
+from megarl.config.schema import Config
+from megarl.processes.linux import die_with_parent
+
+
+class Runner(Protocol):
+    lasting: bool  # whether its jobs outlive the watcher
+
+    def submit(self, arguments: list[str], log: Path) -> str:
+        """Start Python with these arguments. Returns the job's id."""
+
+    def active(self, job: str) -> bool: ...
+
+
+class LocalRunner:
+    lasting = False
+
+    def __init__(self) -> None:
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+
+    def submit(self, arguments: list[str], log: Path) -> str:
+        with log.open("ab") as output:
+            process = subprocess.Popen(
+                [sys.executable, "-P", *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                preexec_fn=functools.partial(die_with_parent, os.getpid()),
+                start_new_session=True,  # so that Ctrl-C is not taken for its failure
+            )
+        self._processes[str(process.pid)] = process
+        return str(process.pid)
+
+    def active(self, job: str) -> bool:
+        return self._processes[job].poll() is None
+
+
+class SlurmRunner:
+    lasting = True
+
+    def __init__(self, config: Config, run: Path) -> None:
+        self._slurm, self._gpus = config.slurm, config.run.device == "cuda"
+        self._python = slurm.python_command(config.slurm, sys.executable, [Path.cwd(), run], gpus=self._gpus)
+
+    def submit(self, arguments: list[str], log: Path) -> str:
+        return slurm.submit_job(self._slurm, "megarl-eval", [*self._python, *arguments], log, gpus=self._gpus)
+
+    def active(self, job: str) -> bool:
+        return slurm.job_state(job) == "active"

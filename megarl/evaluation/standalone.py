@@ -1,0 +1,112 @@
+"""Evaluating a model's folder or a checkpoint on this machine, with servers of its own and no Ray."""
+
+import asyncio
+import contextlib
+import os
+import tempfile
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from megarl.config.schema import Config
+from megarl.errors import MegarlError
+from megarl.evaluation.scores import Trial
+from megarl.models import Architecture
+from megarl.processes.network import LOOPBACK, gloo_settings
+from megarl.prompts.mixture import Mixture
+from megarl.records import Endpoint
+from megarl.rewards.scorer import Scorer
+from megarl.rollout.client import Client
+from megarl.rollout.sampler import Sampler
+from megarl.rollout.server import Server, ServerSpec
+
+
+def try_model(
+    config: Config, architecture: Architecture, model: Path, sets: Mapping[str, Mixture], out: Path, step: int
+) -> dict[str, list[Trial]]:
+    """`out` takes the servers' logs, and for a while a copy of the weights. `step` is their version."""
+    with contextlib.ExitStack() as cleanup:
+        threads = cleanup.enter_context(ThreadPoolExecutor(config.rollout.servers.count))
+        servers = _servers(config, model, out)
+        for server in servers:
+            cleanup.callback(server.stop)
+        endpoints = list(threads.map(Server.start, servers))
+        _fill(config, architecture, model, endpoints, out, step)
+        return asyncio.run(_sample(config, architecture, model, sets, endpoints, step))
+
+
+def _servers(config: Config, model: Path, logs: Path) -> list[Server]:
+    shared, on_gpus = config.rollout.servers, config.run.device == "cuda"
+    if on_gpus:
+        import torch
+
+        if (found := torch.cuda.device_count()) < shared.count * shared.tp:
+            needed = f"rollout.servers.count x tp = {shared.count} x {shared.tp} GPUs"
+            raise MegarlError(f"`megarl eval` needs {needed} on this machine, which has {found}")
+    threads = config.cluster.threads or max(1, len(os.sched_getaffinity(0)) // (shared.count * shared.tp))
+    servers = []
+    for number in range(shared.count):
+        place = {"base_gpu_id": number * shared.tp} if on_gpus else {}
+        own = shared.model_copy(update={"args": place | shared.args})
+        spec = ServerSpec(model, config.run.device, config.model.dtype, own, logs, False, threads=threads)
+        servers.append(Server(f"server-{number}", spec))
+    return servers
+
+
+def _fill(
+    config: Config, architecture: Architecture, model: Path, servers: list[Endpoint], out: Path, step: int
+) -> None:
+    """By the verified sync that training uses, over the transport that needs no GPU on this side."""
+    import torch
+    import torch.distributed as dist
+
+    from megarl.boxes import Box, Shard
+    from megarl.weights.load import load_weights
+    from megarl.weights.sync.publisher import Publisher
+
+    def dtype(name: str) -> torch.dtype:
+        return (
+            torch.float32 if name.endswith("e_score_correction_bias") else getattr(torch, config.model.dtype)
+        )
+
+    shapes = architecture.hf_shapes.items()
+    shards = [Shard(Box.whole(name, shape), torch.empty(shape, dtype=dtype(name))) for name, shape in shapes]
+    load_weights(model, architecture, shards)
+    os.environ.update(gloo_settings(LOOPBACK))
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    sync = config.sync.model_copy(update={"transport": "disk", "delta": False})
+    try:
+        with tempfile.TemporaryDirectory(dir=out) as scratch:
+            group: Any = dist.new_group(backend="gloo")
+            publisher = Publisher(
+                sync, architecture, lambda: shards, group, host=LOOPBACK, source=model, scratch=Path(scratch)
+            )
+            failed = publisher.publish(step, servers).failed
+    finally:
+        dist.destroy_process_group()
+    for name, cause in failed.items():
+        raise MegarlError(f"{name} did not take the weights: {cause}\nSee {out / name}.log")
+
+
+async def _sample(
+    config: Config,
+    architecture: Architecture,
+    model: Path,
+    sets: Mapping[str, Mixture],
+    servers: list[Endpoint],
+    step: int,
+) -> dict[str, list[Trial]]:
+    client, scorer = Client(config.rollout), Scorer(config.reward)
+    try:
+        await scorer.start()
+        client.pool.set_servers(servers)
+        client.pool.resume(step)
+        sampler = Sampler(config, architecture, model, client, scorer)
+        return {
+            name: await sampler.evaluate({row: prompts[row] for row in range(len(prompts))})
+            for name, prompts in sets.items()
+        }
+    finally:
+        await client.close()
+        await scorer.close()

@@ -1,0 +1,1 @@
+"""`megarl report`: one page, which needs no other file, for one run or several."""

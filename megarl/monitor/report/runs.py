@@ -1,0 +1,45 @@
+"""Reading what the page shows from a run's folder, which may still be growing."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megarl.errors import MegarlError
+from megarl.evaluation.results import Results
+from megarl.monitor.journal import snapshots
+from megarl.runfolder import RunFolder
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    lines: list[dict[str, Any]]  # of metrics, by step
+    snapshots: list[dict[str, Any]]
+    config: str
+
+    def series(self, key: str) -> tuple[list[int], list[float]]:
+        lines = [line for line in self.lines if isinstance(line.get(key), int | float)]
+        return [line["step"] for line in lines], [line[key] for line in lines]
+
+
+def read_runs(paths: Sequence[Path]) -> list[Run]:
+    """Each is named by the end of its path that tells it from the others."""
+    folders = [RunFolder(name) for name in dict.fromkeys(str(path.expanduser().resolve()) for path in paths)]
+    common = os.path.commonpath([folder.path.parent for folder in folders])
+    return [_read(folder, str(folder.path.relative_to(common))) for folder in folders]
+
+
+def _read(folder: RunFolder, name: str) -> Run:
+    try:
+        steps = {line["step"]: line for line in folder.metrics.read()}
+        for line in Results(folder.path).history():
+            steps[line["step"]] = line | steps.get(line["step"], {})
+        config = folder.config.read_text(errors="replace") if folder.config.exists() else ""
+        run = Run(name, [steps[step] for step in sorted(steps)], snapshots(folder).read(), config)
+    except OSError as error:
+        raise MegarlError(f"cannot read {error.filename}: {error.strerror}") from None
+    if not run.lines:
+        raise MegarlError(f"{folder.path} has no metrics yet; is it a run.dir?")
+    return run

@@ -1,0 +1,51 @@
+"""What each role asks of Ray, and whether the cluster has it. Ray itself would wait for ever."""
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from megarl.config.resources import Reservation
+from megarl.config.schema import Config
+from megarl.errors import MegarlError
+
+_KINDS = {"CPU": ("cpus", 1), "GPU": ("gpus", 1), "memory": ("memory_gib", 1 << 30)}  # by Ray's names
+
+
+def reserving(reservation: Reservation, place: dict[str, Any]) -> dict[str, Any]:
+    """An actor's options. One that wants GPUs goes wherever they are, and not to `place`."""
+    wanted = _amounts(reservation)
+    options = {"num_cpus": wanted["CPU"], "memory": wanted["memory"] or None}
+    return options | ({"num_gpus": wanted["GPU"]} if wanted["GPU"] else place)
+
+
+def check_resources(config: Config, nodes: Mapping[str, Mapping[str, float]], homes: Sequence[str]) -> None:
+    """Places every process on paper. `nodes` says what each offers, and `homes` are the learner's."""
+    resources, servers = config.resources, config.rollout.servers
+    if servers.nodes > 1 and any(_amounts(resources.server).values()):
+        raise MegarlError("resources.server is for servers on one node, but rollout.servers.nodes is above 1")
+    free = {name: Counter(offers) for name, offers in nodes.items()}
+    _take("controller", _amounts(resources.controller), [free[homes[0]]])
+    for home in itertools.islice(itertools.cycle(homes), config.rollout.workers):
+        _take(
+            "worker", _amounts(resources.worker), [*free.values()] if resources.worker.gpus else [free[home]]
+        )
+    gpus = servers.tp // servers.nodes if config.run.device == "cuda" else 0
+    for _ in range(0 if servers.urls else servers.count * servers.nodes):
+        _take("server", _amounts(resources.server) | {"GPU": gpus}, list(free.values()))
+
+
+def _take(role: str, wanted: dict[str, int], nodes: list[Counter[str]]) -> None:
+    for kind, amount in wanted.items():
+        key, unit = _KINDS[kind]
+        most = max(node[kind] for node in nodes)
+        if not (nodes := [node for node in nodes if node[kind] >= amount]):
+            raise MegarlError(
+                f"resources: a {role} needs {key} {amount / unit:g}, "
+                f"but no node where it may run has more than {most / unit:.4g} left"
+            )
+    nodes[0].subtract(wanted)
+
+
+def _amounts(reservation: Reservation) -> dict[str, int]:
+    return {kind: int(getattr(reservation, key, 0) * unit) for kind, (key, unit) in _KINDS.items()}
