@@ -65,13 +65,17 @@ def _fill(
     from megarl.weights.load import load_weights
     from megarl.weights.sync.publisher import Publisher
 
-    def dtype(name: str) -> torch.dtype:
-        return (
-            torch.float32 if name.endswith("e_score_correction_bias") else getattr(torch, config.model.dtype)
-        )
-
-    shapes = architecture.hf_shapes.items()
-    shards = [Shard(Box.whole(name, shape), torch.empty(shape, dtype=dtype(name))) for name, shape in shapes]
+    wide = {
+        p.box.name
+        for layout in architecture.megatron_tensors.values()
+        if layout.float32
+        for p in layout.parts
+    }
+    dtype = getattr(torch, config.model.dtype)
+    shards = [
+        Shard(Box.whole(name, shape), torch.empty(shape, dtype=torch.float32 if name in wide else dtype))
+        for name, shape in architecture.hf_shapes.items()
+    ]
     load_weights(model, architecture, shards)
     os.environ.update(gloo_settings(LOOPBACK))
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

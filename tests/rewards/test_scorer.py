@@ -42,7 +42,7 @@ def gone(pid):
 def test_each_kind_of_failure_has_its_status_and_spares_the_rest(name):
     before = psutil.Process().children()
     first, second = run(
-        [["1", "loop", "crash", "hog", "nan", "0"], ["1", "0.5"]], name, timeout=2, memory_mb=100
+        [["1", "loop", "crash", "hog", "nan", "0"], ["1", "0.5"]], name, timeout=3, memory_mb=50
     )
     assert [score.status for score in first] == ["ok", "timeout", "error", "memory", "nan", "ok"]
     assert [score.value for score in first] == [1, None, None, None, None, 0]

@@ -1,0 +1,43 @@
+import json
+import math
+
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from megarl.config.monitor import MonitorConfig, WandbConfig
+from megarl.config.schema import Config
+from megarl.monitor.journal import Journal, snapshots, trajectories
+from megarl.monitor.samples import Snapshot
+from megarl.runfolder import RunFolder
+
+
+def record(folder, start, rewards, **monitor):
+    folder.rewind(start)
+    journal = Journal(Config.model_construct(monitor=MonitorConfig(**monitor)), folder, start)
+    for step, reward in enumerate(rewards, start + 1):
+        trajectories(folder, step).parent.mkdir(exist_ok=True)
+        trajectories(folder, step).touch()
+        journal.record(step, {"rollout/reward": reward}, [], Snapshot([], None))
+    journal.close(failed=False)
+
+
+def test_after_a_resume_every_record_has_each_step_once(tmp_path):
+    folder = RunFolder(str(tmp_path))
+    record(folder, 0, [math.nan, 0.25, 9, 9])
+    record(folder, 2, [0.5])
+    first, *scalars = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("rollout/reward")
+    assert math.isnan(first.value)
+    assert [(scalar.step, scalar.value) for scalar in scalars] == [(2, 0.25), (3, 0.5)]
+    assert [line["step"] for line in snapshots(folder).read()] == [1, 2, 3]
+    assert [trajectories(folder, step).exists() for step in (2, 3, 4)] == [True, True, False]
+
+
+def test_wandb_gets_the_metrics_under_one_id_across_a_resume(tmp_path, monkeypatch):
+    for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    folder, offline = RunFolder(str(tmp_path)), WandbConfig(project="p", mode="offline")
+    record(folder, 0, [0.123456], wandb=offline)
+    record(folder, 1, [0.654321], wandb=offline)
+    logs = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    assert len({log.name for log in logs}) == 1
+    written = b"".join(log.read_bytes() for log in logs)
+    assert all(json.dumps(value).encode() in written for value in (0.123456, 0.654321))
