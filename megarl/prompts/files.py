@@ -41,7 +41,7 @@ class PromptFile:
         self._unlabelled: int | None = None
         digest = hashlib.blake2b(digest_size=16)
         try:
-            for line, row, encoded in read_rows(path, columns.prompt_keys(data)):
+            for line, row, encoded in read_rows(path, columns.prompt_keys(data), columns.label_keys(data)):
                 self._check(row, line)
                 digest.update(encoded)
                 self._offsets.append(self._offsets[-1] + self._copy.write(encoded))

@@ -27,7 +27,7 @@ def marked_answers(text: str) -> list[str]:
 
 def final_answers(text: str) -> list[str]:
     """The marked ones; or else those after "answer is"; or else those in the last sentence."""
-    text = text.rpartition("</think>")[2].replace("\u2212", "-")
+    text = text.rpartition("</think>")[2]
     if answers := marked_answers(text):
         return answers
     if _BOX.search(text):  # it was cut off inside its answer

@@ -3,6 +3,7 @@
 import logging
 import re
 import threading
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
@@ -10,6 +11,10 @@ from megarl.rewards.final_answers import final_answers, marked_answers
 
 _SECONDS = 5  # for each parse and comparison
 _MOST_RESTATEMENTS = 8
+_ASCII = {0x2212: "-", 0xA0: " ", 0x202F: " "} | {0xFF10 + digit: str(digit) for digit in range(10)}
+_NO_ANSWER = re.compile(r"(?i)|n/a|nan|null|[\d.,]+-|\d+(\.\d{3})+,\d+")
+_EXPONENT = re.compile(r"-?\d{1,15}(\.\d{1,13})?(e[-+]|E[-+]?)\d{1,3}")
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}( \d{3})+(\.\d+)?")
 _THOUSANDS = re.compile(r"(?<=\d)(\\,|\{,\}|,\\!)(?=\d{3}\b)")
 _DECIMAL = re.compile(r"(?:\\?\$)?\s*(-?(?:\d{1,3}(?:,\d{3}){1,9}|\d{1,30})(?:\.\d{1,6})?)\.?")
 
@@ -28,17 +33,27 @@ def math_reward(response: str, label: str) -> float:
 def score(response: str, label: Any) -> float:
     """The same, with a `TimeoutError` of its own. A list of labels holds answers that are all right."""
     truths = [_truth(one) for one in (label if isinstance(label, list) else [label])]
-    answers = {_THOUSANDS.sub(",", answer).strip() for answer in final_answers(response)}
+    answers = {_plain(answer) for answer in final_answers(response.translate(_ASCII))}
     if not 0 < len(answers) <= _MOST_RESTATEMENTS:
         return 0.0
     return float(any(all(_equal(truth, answer) for answer in answers) for truth in truths))
 
 
 def _truth(label: Any) -> str:
-    if not isinstance(label, str | int | float) or not str(label).strip():
-        raise ValueError(f"a label for `math` must be text or a number, not {label!r:.80}")
-    text = str(label).replace("e", "E") if isinstance(label, float) else str(label)
-    return (marked_answers(text) or [text])[-1].strip()
+    text = _plain(str(label))
+    if not isinstance(label, str | int | float) or _NO_ANSWER.fullmatch(text):
+        raise ValueError(f"a label for `math` must be an answer, as text or a number, not {label!r:.80}")
+    return _plain((marked_answers(text) or [text])[-1])
+
+
+def _plain(text: str) -> str:
+    """With a number spelt one way, whichever way a person or a spreadsheet wrote it."""
+    text = text.translate(_ASCII).strip()
+    if _EXPONENT.fullmatch(text):
+        return format(Decimal(text).normalize(), "f")
+    if _GROUPED.fullmatch(text):
+        return text.replace(" ", ",")
+    return _THOUSANDS.sub(",", text)
 
 
 def _equal(truth: str, answer: str) -> bool:

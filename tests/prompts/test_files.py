@@ -20,7 +20,7 @@ ROWS = [
 ]
 TEXT = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 CHAT = [{"role": "user", "content": "q"}]
-TABLE = [('é, "and"; more\nlines', "007"), ("b", "1,5")]
+TABLE = [('é, "and"; more\nlines', "007"), ("b", "1,000")]
 
 
 def read(tmp_path, content, name="rows.jsonl", **data):
@@ -163,6 +163,9 @@ def test_nan_is_null_and_parquet_adds_no_keys_to_a_message(tmp_path):
         ("a.csv", table() + "one, two,3", "line 5: cell 3 is under no column name"),
         ("a.csv", 'prompt,label\n"open,1\nb,2\n', "line 2: unexpected end of data"),
         ("a.csv", "prompt\né".encode("cp1252"), "line 2: this is not UTF-8"),
+        ("a.csv", "prompt;label\na;0.125\nb;1234,5", "line 3: the label '1234,5' looks like"),
+        ("a.csv", "prompt;label\na;12.000", "line 2: the label '12.000' looks like"),
+        ("a.csv", table() + "Total,7", "line 5: this is a spreadsheet's row of totals"),
         ("a.csv", b"PK\x03\x04", "save it as CSV"),
     ],
     ids=lambda value: str(value)[:20],
@@ -193,6 +196,7 @@ def test_it_knows_where_a_column_or_a_label_is_missing(tmp_path):
     assert file.lacks("prompt") is None
     assert "line 1 has no 'level'" in file.lacks("level")
     assert "line 3 has no 'label'" in file.lacks_label()
+    assert "line 2 has no 'label'" in read(tmp_path, "prompt,label\na,#DIV/0!", "a.csv").lacks_label()
     assert read(tmp_path, '{"prompt": "a", "label": 0}').lacks_label() is None
 
 

@@ -32,6 +32,9 @@ SOLUTION = "She has 3*400 = <<3*400=1200>>1200 pins.\nShe gives 200 away.\n#### 
         (r"\boxed{\{2, 1\}}", r"\{1,2\}"),
         (r"\boxed{1\,000}", "1000"),
         (r"\boxed{0.00001}", 1e-5),
+        ("#### 1234.5", "1.2345E+03"),
+        ("#### 12000", "12\u00a0000"),
+        ("#### -5", "\u2212\uff15"),
         ("Answer: B", "B"),
         (r"\boxed{2}", ["1", "2"]),
     ],
@@ -84,6 +87,12 @@ def test_a_wrong_answer_or_a_list_of_candidates_earns_0(response):
 )
 def test_a_response_that_repeats_itself_without_end_earns_0(piece):
     assert math_reward("####" + piece * 100_000, "72") == math_reward("answer" + piece * 100_000, "72") == 0
+
+
+@pytest.mark.parametrize("label", ["", None, float("nan"), "n/a", "7-", "1.234,5", {"value": 7}])
+def test_a_label_that_no_answer_could_match_is_an_error(label):
+    with pytest.raises(ValueError, match="must be an answer"):
+        math_reward("7", label)
 
 
 def test_it_works_off_the_main_thread():

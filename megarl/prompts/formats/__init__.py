@@ -1,6 +1,6 @@
 """One reader for each file format. Each yields `Row`s."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from megarl.errors import MegarlError
@@ -22,7 +22,7 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_rows(path: Path, prompt_keys: Collection[str]) -> Iterator[Row]:
+def read_rows(path: Path, prompt_keys: Sequence[str], label_keys: Sequence[str]) -> Iterator[Row]:
     """A table's header is the line that has one of `prompt_keys`."""
     try:
         if path.exists() and not path.is_file():
@@ -37,5 +37,5 @@ def read_rows(path: Path, prompt_keys: Collection[str]) -> Iterator[Row]:
     if head.startswith(b"PAR1") or suffix_of(path) == ".parquet":
         return parquet.read(path)
     if suffix_of(path) in (".csv", ".tsv"):
-        return delimited.read(path, prompt_keys)
+        return delimited.read(path, prompt_keys, label_keys)
     return json_rows.read(path)

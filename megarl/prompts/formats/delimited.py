@@ -1,4 +1,4 @@
-"""CSV and TSV. Every cell is text, so `007` stays `007`, and an empty one is None."""
+"""CSV and TSV. Every cell is text, so `007` stays `007`, and an empty one, NaN or `#N/A` is None."""
 
 import ast
 import contextlib
@@ -6,7 +6,7 @@ import csv
 import itertools
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,11 @@ from megarl.textfiles import open_text
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 30  # lines; a title and notes may come before it
 _MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+_NO_VALUE = {"", "NaN", "nan", "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!"}
+# As where semicolons are the custom: 2,5 or 1.234,5 or 12.000. But 1,000 and 0.125 are read in English.
+_CONTINENTAL = re.compile(
+    r"-?((\d[\d.\s]*,(\d\d?|\d{4,}))|0,\d+|[1-9]\d{0,2}(\.\d{3}(?=\.)|\.\d\d0)(\.\d{3})*)"
+)
 
 
 class _Header(NamedTuple):
@@ -28,7 +33,7 @@ class _Header(NamedTuple):
     padded: bool  # a space follows each delimiter
 
 
-def read(path: Path, prompt_keys: Collection[str]) -> Iterator[Row]:
+def read(path: Path, prompt_keys: Sequence[str], label_keys: Sequence[str]) -> Iterator[Row]:
     csv.field_size_limit(rows.MAX_ROW_CHARACTERS)
     with open_text(path) as file:
         lines = rows.lines(file)
@@ -36,6 +41,10 @@ def read(path: Path, prompt_keys: Collection[str]) -> Iterator[Row]:
         if not any(line.strip() for line in first):
             return
         header = _find_header(first, prompt_keys)
+        prompt, label = (
+            next((key.lower() for key in keys if key.lower() in header.names), "")
+            for keys in (prompt_keys, label_keys)
+        )
         body = itertools.chain(first[header.line :], lines)
         reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
         number = header.line + 1
@@ -43,6 +52,7 @@ def read(path: Path, prompt_keys: Collection[str]) -> Iterator[Row]:
             for cells in reader:
                 if "".join(cells).strip(" \t\x1a") and not _repeats(header, cells):
                     row = _row(header, cells, number)
+                    _check_meaning(row[prompt], row.get(label), header.delimiter, number)
                     yield number, row, msgspec.json.encode(row)
                 number = header.line + reader.line_num + 1
         except csv.Error as error:
@@ -52,7 +62,7 @@ def read(path: Path, prompt_keys: Collection[str]) -> Iterator[Row]:
             raise BadRow(number, problem) from None
 
 
-def _find_header(lines: list[str], prompt_keys: Collection[str]) -> _Header:
+def _find_header(lines: list[str], prompt_keys: Sequence[str]) -> _Header:
     wanted = {key.lower() for key in prompt_keys}
     for number, line in enumerate(lines, 1):
         splits = {d: next(csv.reader([line], delimiter=d, skipinitialspace=True), []) for d in _DELIMITERS}
@@ -79,11 +89,23 @@ def _row(header: _Header, cells: list[str], number: int) -> dict[str, Any]:
     row = {}
     for column, (name, cell) in enumerate(itertools.zip_longest(header.names, cells)):
         if name:
-            row[name] = _messages(cell, number) if cell and _MESSAGES.match(cell) else cell or None
+            value = None if cell in _NO_VALUE else cell
+            row[name] = _messages(value, number) if value and _MESSAGES.match(value) else value
         elif column and cell and cell.strip():  # the first may be pandas' index, which has no name
             problem = f"cell {column + 1} is under no column name; quote text that holds {header.delimiter!r}"
             raise BadRow(number, problem)
     return row
+
+
+def _check_meaning(prompt: Any, label: Any, delimiter: str, number: int) -> None:
+    if isinstance(prompt, str) and _name(prompt) in ("total", "totals", "grand total"):
+        raise BadRow(number, "this is a spreadsheet's row of totals, not a prompt; remove it")
+    if delimiter == ";" and isinstance(label, str) and _CONTINENTAL.fullmatch(label):
+        raise BadRow(
+            number,
+            f"the label {label!r:.40} looks like a number with a decimal comma or thousands points. "
+            "Write it with a decimal point, or if it is right as it is, separate cells with commas",
+        )
 
 
 def _messages(cell: str, number: int) -> Any:
