@@ -1,4 +1,4 @@
-"""What a release has stored opens in every later one. Never make a fixture again: add one for a new format."""
+"""What a release has stored opens in every later one. Never remake a fixture: add one for a new format."""
 
 import shutil
 from pathlib import Path
@@ -11,7 +11,7 @@ from tests.support.runs import megarl_train, read_lines, read_samples
 
 @pytest.mark.engines
 def test_a_run_of_format_1_resumes(tmp_path):
-    """Its job.yaml was stopped after two of four steps, with groups buffered and generations unfinished."""
+    """Its last checkpoint is of step 2 of 4, with groups buffered and generations unfinished."""
     shutil.copytree(Path(__file__).with_name("format-1"), tmp_path, dirs_exist_ok=True)
     with megarl_train(tmp_path / "job.yaml") as command:
         command.succeed()

@@ -1,5 +1,7 @@
 """GRPO in plain transformers and one process, from a run's dumped samples. It shares no code with megarl."""
 
+import contextlib
+import functools
 import statistics
 from collections import defaultdict
 
@@ -10,6 +12,19 @@ from transformers import AutoModelForCausalLM
 
 def load(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+
+
+@contextlib.contextmanager
+def routed(model, routes):
+    """Qwen3-MoE's routers choose these experts, [positions][layers][top-k], and weigh them as usual."""
+
+    def force(chosen, router, inputs, outputs):
+        return outputs[0], outputs[0].gather(1, chosen).softmax(-1), chosen
+
+    with contextlib.ExitStack() as stack:
+        for layer, chosen in zip(model.model.layers, torch.tensor(routes).unbind(1), strict=True):
+            stack.enter_context(layer.mlp.gate.register_forward_hook(functools.partial(force, chosen)))
+        yield
 
 
 def logprobs_of(model, tokens, temperature):
@@ -32,7 +47,8 @@ def train(folder, steps, *, temperature, entropy_coef, clip_grad, **adam):
             group = rewards[sample["epoch"], sample["prompt_id"]]
             advantage = (sample["reward"] - statistics.mean(group)) / (statistics.stdev(group) + 1e-6)
             assert sample["advantage"] == pytest.approx(advantage, abs=1e-6)
-            logprobs, entropy = logprobs_of(model, sample["tokens"], temperature)
+            with routed(model, sample["routes"]):
+                logprobs, entropy = logprobs_of(model, sample["tokens"], temperature)
             ratio = (logprobs - torch.tensor(sample["logprobs"][1:])).exp()
             gain = (
                 torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage) + entropy_coef * entropy

@@ -1,0 +1,8 @@
+run: {dir: run, device: cpu, steps: 4}
+model: {path: model}
+data: {train: train.jsonl}
+reward: {function: "megarl.examples.tiny:reward"}
+rollout: {prompts_per_step: 2, group_size: 3, max_new_tokens: 40, max_staleness: 1}
+optimizer: {lr: 0.01, eps: 1.0e-3}
+checkpoint: {every: {steps: 2}}
+monitor: {dump_samples: true}
