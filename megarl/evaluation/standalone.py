@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-import tempfile
+import shutil
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -80,15 +80,16 @@ def _fill(
     os.environ.update(gloo_settings(LOOPBACK))
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     sync = config.sync.model_copy(update={"transport": "disk", "delta": False})
+    scratch = out / "sync"  # the same each time, so that what a killed evaluation left is removed
     try:
-        with tempfile.TemporaryDirectory(dir=out) as scratch:
-            group: Any = dist.new_group(backend="gloo")
-            publisher = Publisher(
-                sync, architecture, lambda: shards, group, host=LOOPBACK, source=model, scratch=Path(scratch)
-            )
-            failed = publisher.publish(step, servers).failed
+        group: Any = dist.new_group(backend="gloo")
+        publisher = Publisher(
+            sync, architecture, lambda: shards, group, host=LOOPBACK, source=model, scratch=scratch
+        )
+        failed = publisher.publish(step, servers).failed
     finally:
         dist.destroy_process_group()
+        shutil.rmtree(scratch, ignore_errors=True)
     for name, cause in failed.items():
         raise MegarlError(f"{name} did not take the weights: {cause}\nSee {out / name}.log")
 

@@ -114,6 +114,9 @@ class PromptFile:
             found = f"there is no {self._data.prompt_key!r}, only {columns.listed(row)}"
             raise BadRow(line, f"{found}; set data.prompt_key")
         self._prompt, self._label = prompt, columns.locate(row, columns.label_keys(self._data))
+        if self._label is None and self._data.label_key != "label":
+            found = f"the row has no column {self._data.label_key!r}, only {columns.listed(row)}"
+            raise BadRow(line, f"{found}; set data.label_key")
 
     def _check_ids(self) -> None:
         if self._id_hashes and (lacking := self._columns["id"]):

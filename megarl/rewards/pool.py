@@ -149,6 +149,8 @@ class Pool:
     async def start(self) -> None:
         async with self._alone.take() as process:
             self._is_async = (await process.ready)["is_async"]
+        if self._is_async:  # it would sit idle beside the shared ones, with whatever it has loaded
+            await process.close()
 
     async def score(self, answer: Answer) -> Score:
         if self._is_async:

@@ -125,6 +125,8 @@ def test_other_frameworks_layouts_need_no_settings(tmp_path, row, content):
 def test_dotted_keys_lead_into_objects_lists_and_json_text(tmp_path):
     row = json.dumps({"task": {"turns": ["q", "no"]}, "meta": '{"gold": 4}', "prompt": "no"})
     assert pairs(read(tmp_path, row, prompt_key="task.turns.0", label_key="meta.gold")) == [("q", 4)]
+    with pytest.raises(MegarlError, match=r"no column 'meta\.silver'"):
+        read(tmp_path, row, label_key="meta.silver")
 
 
 def test_nan_is_null_and_parquet_adds_no_keys_to_a_message(tmp_path):
