@@ -65,7 +65,7 @@ def submit_array(array: Array, *, wait: bool) -> int:
     text = merged_text(array.file)
     logs.mkdir(parents=True, exist_ok=True)
     (copy := logs / f"config-{zlib.crc32(text.encode()):08x}.yaml").write_text(text)
-    job, process = sbatch(array.script(copy), logs, wait=wait)
+    job, process = sbatch(array.script(copy), wait=wait)
     (logs / f"{job}.sh").write_text(array.script(copy))
     print(f"Submitted job {job}. Its script and output are in {printable(str(logs))}")
     for number, task in enumerate(array.tasks):

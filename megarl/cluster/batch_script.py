@@ -84,7 +84,6 @@ def batch_script(config_file: Path, config: Config, root: Path, tasks: list[Task
             slurm, "megarl-" + "".join(filter(str.isprintable, root.name)), nodes=slurm.nodes, gpus=gpus
         ),
         f"--array=0-{len(tasks) - 1}" + (f"%{slurm.throttle}" if slurm.throttle else ""),
-        "--output=slurm-%A_%a.log",
         f"--signal=B:USR1@{slurm.signal_seconds}",
         "--requeue",
     ]
@@ -92,6 +91,8 @@ def batch_script(config_file: Path, config: Config, root: Path, tasks: list[Task
     lines = [
         "",
         "set -u",
+        f"logs={shlex.quote(str(root / 'slurm'))}",
+        'mkdir -p "$logs" && exec >>"$logs/${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID.log" 2>&1 || exit',
         "export PYTHONSAFEPATH=1 # files in the working directory must not shadow libraries",
         f"cd {shlex.quote(str(Path.cwd()))} || exit",
         f"python=({shlex.join(python)})",

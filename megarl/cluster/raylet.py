@@ -67,6 +67,7 @@ def _main(spec: NodeSpec) -> None:
         "enable_metrics_collection": False,
         "task_events_report_interval_ms": 0,
     }
+    quiet["memory_monitor_refresh_ms"] = 0  # it would kill the controller for memory that the learner took
     parameters = RayParams(
         node_ip_address=spec.host,
         gcs_address=spec.head,

@@ -33,7 +33,7 @@ def directives(slurm: SlurmConfig, name: str, *, nodes: int, gpus: bool) -> list
         "partition": slurm.partition,
         "account": slurm.account,
         "time": slurm.time,
-        "open-mode": "append",
+        "output": "/dev/null",  # each script opens its own log, since Slurm would read the path as a pattern
     }
     options = [f"--{key}={value}" for key, value in values.items() if value is not None]
     return options + ["--exclusive"] * (slurm.cpus_per_node is None) + slurm.options
@@ -50,16 +50,12 @@ def header(options: list[str]) -> str:
     return "#!/bin/bash\n" + "".join(f"#SBATCH {quoted(option)}\n" for option in options)
 
 
-def sbatch(script: str, logs: Path, *, wait: bool = False) -> tuple[str, subprocess.Popen[str]]:
-    """The job's id, and `sbatch` itself, which with `wait` ends as the job does.
-
-    It runs in `logs`, so the script's output needs no path, which Slurm would read as a pattern.
-    """
-    logs.mkdir(parents=True, exist_ok=True)
+def sbatch(script: str, *, wait: bool = False) -> tuple[str, subprocess.Popen[str]]:
+    """The job's id, and `sbatch` itself, which with `wait` ends as the job does."""
     command = ["sbatch", "--parsable", *["--wait"] * wait]
     try:
         pipe = subprocess.PIPE
-        process = subprocess.Popen(command, cwd=logs, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
+        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
     except FileNotFoundError:
         raise MegarlError("there is no `sbatch` on PATH; is this a Slurm login node?") from None
     assert process.stdin and process.stdout and process.stderr
@@ -72,9 +68,10 @@ def sbatch(script: str, logs: Path, *, wait: bool = False) -> tuple[str, subproc
 
 def submit_job(slurm: SlurmConfig, name: str, command: list[str], log: Path, *, gpus: bool = False) -> str:
     """Run `command` on one node, in the present working directory. Returns the job's id."""
-    options = [*directives(slurm, name, nodes=1, gpus=gpus), "--output=/dev/null"]
+    options = directives(slurm, name, nodes=1, gpus=gpus)
+    log.parent.mkdir(parents=True, exist_ok=True)
     body = f"exec >>{shlex.quote(str(log.absolute()))} 2>&1\ncd {shlex.quote(str(Path.cwd()))} || exit\n"
-    job, process = sbatch(f"{header(options)}{body}exec {shlex.join(command)}\n", log.parent)
+    job, process = sbatch(f"{header(options)}{body}exec {shlex.join(command)}\n")
     process.wait()
     return job
 
