@@ -9,7 +9,10 @@ from megarl.config.data import RewardConfig
 from megarl.errors import MegarlError
 from megarl.rewards.function import choice_for, function_names
 from megarl.rewards.pool import Pool
-from megarl.rewards.scores import OK, Answer, Score
+from megarl.rewards.scores import OK, TIMEOUT, Answer, Score
+
+# Waiting for a whole streak of timeouts would take half an hour, to learn of a function that never works.
+_HUNG_PROMPTS = 3
 
 
 class _Streak:
@@ -36,6 +39,9 @@ class Scorer:
         self._failures = Counter[tuple[str, str]]()
         self._last_failure: dict[str, str] = {}
         self._notices: list[str] = []
+        self._unproven: dict[str, set[int | str]] = {
+            name: set() for name in self._pools
+        }  # prompts it hung on
 
     async def start(self) -> None:
         for pool in self._pools.values():
@@ -70,12 +76,22 @@ class Scorer:
         if failed:
             score = Score(None, score.status, f"{name}, on prompt {answer.prompt_id!r}, {score.detail}")
             self._note_failure(name, score)
+        self._check_proven(name, answer, score)
         if streak.longest >= (limit := self._config.max_failures_in_a_row):
             raise MegarlError(
                 f"the reward failed on {limit} responses in a row (reward.max_failures_in_a_row): "
                 f"{self._last_failure[name]}"
             )
         return score
+
+    def _check_proven(self, name: str, answer: Answer, score: Score) -> None:
+        if score.status == OK:
+            self._unproven.pop(name, None)
+        elif score.status == TIMEOUT and name in self._unproven:
+            self._unproven[name].add(answer.prompt_id)
+            if len(self._unproven[name]) >= _HUNG_PROMPTS:
+                hung = f"has scored nothing yet, and ran out of time on {_HUNG_PROMPTS} prompts"
+                raise MegarlError(f"the reward {hung}: {score.detail}")
 
     def _note_failure(self, name: str, score: Score) -> None:
         self._last_failure[name] = score.detail

@@ -104,3 +104,10 @@ def test_a_busy_process_ends_with_its_parent(tmp_path):
             time.sleep(0.05)
         parent.kill()
     assert all(gone(int(pid)) for pid in pids.read_text().split())
+
+
+def test_a_function_that_has_only_ever_hung_ends_the_run_sooner():
+    hangs = [Answer(prompt, "", "wait") for prompt in range(3)]
+    assert len(run([["1"], hangs], "obedient_async", timeout=2)[1]) == 3
+    with pytest.raises(MegarlError, match="has scored nothing yet, and ran out of time on 3 prompts"):
+        run([hangs], "obedient_async", timeout=0.1)
