@@ -71,14 +71,22 @@ def _adjust(chunk: HybridModel, architecture: Architecture, device: torch.device
         frequencies = 1.0 / rope.base ** (torch.arange(0, rope.dims, 2, dtype=torch.float32) / rope.dims)
         chunk.rotary_pos_emb.inv_freq = (frequencies * torch.tensor(rope.stretches())).to(device)
     if chunk.pre_process:
-        chunk.embedding.register_forward_hook(partial(_after_embedding, architecture.embedding_scale))
+        chunk.embedding.register_forward_hook(partial(_after_embedding, architecture), with_kwargs=True)
     for weight in chunk.parameters():
         if getattr(weight, "is_embedding_or_output_parameter", False):
             weight.detach().zero_()  # no file fills the rows that pad the vocabulary
 
 
-def _after_embedding(scale: float, embedding: Any, inputs: Any, output: Tensor) -> Tensor:
-    output = output if scale == 1 else output * scale
+def _after_embedding(
+    architecture: Architecture, embedding: Any, args: Any, kwargs: dict[str, Any], output: Tensor
+) -> Tensor:
+    """`output` is [t, 1, H], this rank's sequence-parallel share of the tokens."""
+    if architecture.pad_token is not None:
+        # As in transformers. The row is often all zeros, where the first norm's slope is 1 / sqrt(eps).
+        tokens = kwargs["input_ids"].view(-1, len(output))[parallel_state.get_tensor_model_parallel_rank()]
+        output = torch.where(tokens[:, None, None] == architecture.pad_token, output.detach(), output)
+    if architecture.embedding_scale != 1:
+        output = output * architecture.embedding_scale
     if embedding.config.recompute_granularity and torch.is_grad_enabled():
         # Behind a frozen embedding, a recomputed layer would otherwise get no backward pass.
         output.requires_grad_()

@@ -19,6 +19,7 @@ class Architecture:
     hidden_size: int
     norm_eps: float
     tied: bool
+    pad_token: int | None  # looking it up gives its embedding no gradient
     rope: Rope
     attention: Attention | LatentAttention
     dense_width: int = 0  # of the MLP in layers without a router

@@ -64,16 +64,18 @@ class Settings:
     def common(self, *, norm_eps: float = 1e-6) -> dict[str, Any]:
         """The fields of `Architecture` that all families spell alike."""
         self.only(hidden_act="silu", attention_dropout=0.0, dual_chunk_attention_config=None)
-        layers = self.size("num_hidden_layers")
+        layers, vocabulary = self.size("num_hidden_layers"), self.size("vocab_size")
+        pad = self.size("pad_token_id", least=-1) if "pad_token_id" in self.values else None
         self.only(layer_types=["full_attention"] * layers)
         return {
             "family": self.values["model_type"],
-            "vocab_size": self.size("vocab_size"),
+            "vocab_size": vocabulary,
             "max_positions": self.size("max_position_embeddings"),
             "num_layers": layers,
             "hidden_size": self.size("hidden_size"),
             "norm_eps": self.number("rms_norm_eps", norm_eps),
             "tied": self.flag("tie_word_embeddings"),
+            "pad_token": vocabulary - 1 if pad == -1 else pad,
         }
 
     def attention(self, *, head_dim: int | None = None, **options: Any) -> Attention:

@@ -128,6 +128,12 @@ def test_variants_of_a_family(model, family, overrides):
     check(model(family, **overrides), parallel={"tp": 2}, data={"lengths": (256, 7, 3)})
 
 
+@pytest.mark.parametrize("family", ["mixtral", "llama"], ids=["untied", "tied"])
+def test_looking_up_the_pad_token_gives_it_no_gradient(model, family):
+    # In so small a vocabulary, every rank meets it.
+    check(model(family, vocab_size=13, pad_token_id=9), parallel={"tp": 2})
+
+
 @pytest.mark.parametrize(
     ("patterns", "parallel"),
     [
