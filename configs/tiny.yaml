@@ -11,7 +11,8 @@ rollout:
   max_new_tokens: 3
   max_staleness: 1
   replay_routes: true
-algorithm: {entropy_coef: 0.1}
+# At this learning rate stale tokens get extreme ratios, which the dual clip and the decay tame.
+algorithm: {entropy_coef: 0.1, dual_clip: 3.0}
 parallel: {ep: 2}
-optimizer: {lr: 2.0e-3}
+optimizer: {lr: 2.0e-3, decay: linear, min_lr: 5.0e-4}
 eval: {every: {steps: 10}}

@@ -38,7 +38,10 @@ def train(config: ConfigName, overrides: Overrides = None) -> None:
     from megarl.preflight import check_job
     from megarl.runfolder import RunFolder
 
-    job = check_job(config, overrides or [])
+    try:
+        job = check_job(config, overrides or [], inputs=False)  # rank 0 reads the prompts
+    except ConfigError:
+        job = check_job(config, overrides or [])  # so that their problems are in the same report
     if job.config.run.device == "cuda" and (gpus := len(visible_gpus("cuda"))) < job.ranks:
         raise MegarlError(
             f"the learner has {job.ranks} ranks, but this machine has {gpus} GPUs; see `megarl slurm`"
@@ -104,11 +107,15 @@ def evaluate(
     config: ConfigName,
     overrides: Overrides = None,
     watch: Annotated[bool, typer.Option("--watch", help="Evaluate each checkpoint of run.dir.")] = False,
+    for_watcher: Annotated[bool, typer.Option("--for-watcher", hidden=True)] = False,
 ) -> None:
     """Evaluate model.path, which may be a checkpoint, on data.eval."""
     from megarl.evaluate import evaluate_model, watch_run
 
-    (watch_run if watch else evaluate_model)(config, overrides or [])
+    if watch:
+        watch_run(config, overrides or [])
+    else:
+        evaluate_model(config, overrides or [], for_watcher=for_watcher)
 
 
 app.command()(report)

@@ -28,11 +28,13 @@ from megarl.weights.source import resolve_model
 _POLL_SECONDS = {"local": 1, "slurm": 5}
 
 
-def evaluate_model(name: str, overrides: Sequence[str]) -> None:
+def evaluate_model(name: str, overrides: Sequence[str], *, for_watcher: bool = False) -> None:
+    """Only a watcher's results are named for their step alone, so that no other joins its curve."""
     job, sets = _check(name, overrides)
     config, console = job.config, Console(sys.stdout, steps=None)
     folder, model = RunFolder(config.run.dir), resolve_model(config.model.path, weights=True)
     results, (label, step) = Results(folder.path), _label(config.model.path, model, folder)
+    label = f"step_{step:06d}" if for_watcher else label
     out = results.path / label
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -56,7 +58,15 @@ def watch_run(name: str, overrides: Sequence[str]) -> None:
     runner: Runner = SlurmRunner(config, folder.path) if watch.runner == "slurm" else LocalRunner()
 
     def command(checkpoint: Path) -> list[str]:
-        return ["-m", "megarl", "eval", name, *overrides, f"model.path={_quoted(str(checkpoint))}"]
+        return [
+            "-m",
+            "megarl",
+            "eval",
+            "--for-watcher",
+            name,
+            *overrides,
+            f"model.path={_quoted(str(checkpoint))}",
+        ]
 
     with contextlib.closing(Watcher(watch, shelf, results, runner, command)) as watcher:
         console.say(f"Watching {folder.checkpoints} until step {config.run.steps}")
@@ -104,9 +114,8 @@ def _check(name: str, overrides: Sequence[str]) -> tuple[Job, dict[str, Mixture]
 def _label(given: str, model: Path, folder: RunFolder) -> tuple[str, int]:
     """The name of the result, and the step if the model is one of this run's checkpoints."""
     model = model.resolve()
-    if model.parent == folder.checkpoints.resolve() and (step := re.fullmatch(r"step_(\d+)", model.name)):
-        return model.name, int(step[1])
-    return f"{Path(given).resolve().name}-{zlib.crc32(bytes(model)):08x}", 0
+    step = re.fullmatch(r"step_(\d+)", model.name) if model.parent == folder.checkpoints.resolve() else None
+    return f"{Path(given).resolve().name}-{zlib.crc32(bytes(model)):08x}", int(step[1]) if step else 0
 
 
 def _quoted(text: str) -> str:

@@ -76,7 +76,9 @@ class Loop:
             self.monitor.warn(notice)
 
         due = self.checkpoints.due(step, report.epochs_done)
-        if self._evaluates and ("eval" in due or step == self.config.run.steps):
+        # A run that has been asked to stop may have time for a checkpoint, but not for an evaluation too.
+        wanted = "eval" in due and not self.ranks.decide(self.folder.stop_requested)
+        if self._evaluates and (wanted or step == self.config.run.steps):
             metrics |= self._evaluate(step)
         self.monitor.record(step, metrics, report.dropped, report.snapshot)
         with self.monitor.phase("checkpoint"):

@@ -60,6 +60,9 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         self._stop.touch()
 
+    def stop_requested(self) -> bool:
+        return self._stop.exists()
+
     def take_stop_request(self) -> bool:
         try:
             self._stop.unlink()

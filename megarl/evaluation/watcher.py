@@ -52,7 +52,7 @@ class Watcher:
             name = checkpoint.name
             if name in self._jobs or not self._results.awaited(name):
                 continue
-            if self._results.metrics(name):  # by `megarl eval`, or by a job whose watcher was killed
+            if self._results.metrics(name):  # by a job whose watcher was killed
                 settled[name] = self._conclude(name, "")
             elif len(self._jobs) < self._config.jobs:
                 self._start(checkpoint)

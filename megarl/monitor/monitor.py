@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -55,7 +56,7 @@ class Monitor:
         self.detail = ""  # the state of the rollout side, for a stall's message
         self._config, self._folder, self._console = config, folder, console
         self._seconds: dict[str, float] = {}
-        self._silent_steps = self._too_long = 0
+        self._silent_steps, self._dropped = 0, Counter[str]()
         self._journal: Journal | None = None
 
     @contextlib.contextmanager
@@ -101,8 +102,8 @@ class Monitor:
             self._console.step(step, metrics)
             if is_shown(step):
                 self._console.examples(examples)
-        if metrics.get("train/skipped"):
-            self.warn(f"step {step} had a gradient that is not finite, and skipped that update")
+        if metrics.get("train/skipped_updates"):
+            self.warn(f"step {step} skipped an update, whose gradient was not finite")
         self._silent_steps = 0 if metrics["rollout/signal"] else self._silent_steps + 1
         if self._silent_steps and self._silent_steps % _SILENT_STEPS == 0:
             self.warn(
@@ -118,13 +119,15 @@ class Monitor:
         return metrics | {"perf/eval_seconds": self._seconds["eval"]}
 
     def record(self, step: int, metrics: Metrics, dropped: list[Any], snapshot: Snapshot | None) -> None:
-        too_long = [line for line in dropped if line["reason"] == "too long"]
-        before, self._too_long = self._too_long, self._too_long + len(too_long)
-        if too_long and (not before or len(str(self._too_long)) > len(str(before))):
-            self.warn(
-                f"prompts skipped so far as too long: {self._too_long} ({too_long[-1]['detail']}). "
-                f"{self._folder.dropped.path.name} lists them"
-            )
+        for line in dropped:
+            reason = line["reason"]
+            self._dropped[reason] += 1
+            # The 1st, 10th, 100th ... of each reason that the user did not ask for.
+            if reason in ("too long", "rejected") and str(count := self._dropped[reason]).rstrip("0") == "1":
+                self.warn(
+                    f"prompts skipped so far as {reason}: {count} ({line['detail']}). "
+                    f"{self._folder.dropped.path.name} lists them"
+                )
         if self._journal:
             self._journal.record(step, metrics, dropped, snapshot)
 

@@ -14,7 +14,7 @@ from megarl.errors import MegarlError
 from megarl.prompts import columns
 from megarl.prompts.formats import read_rows, suffix_of
 from megarl.prompts.formats.json_rows import decode
-from megarl.prompts.formats.rows import BadRow
+from megarl.prompts.formats.rows import BadRow, stored_messages
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class PromptFile:
         start, end = self._offsets[number], self._offsets[number + 1]
         self._copy.seek(start)
         row = decode(self._copy.read(end - start))
-        content = columns.fetch(row, self._prompt)
+        content = stored_messages(columns.fetch(row, self._prompt), self._lines[number])
         if isinstance(content, list):  # Parquet gives each message every key that any has
             content = [{k: v for k, v in m.items() if v is not None or k == "content"} for m in content]
         label = columns.fetch(row, self._label) if self._label else None
@@ -93,7 +93,7 @@ class PromptFile:
             raise BadRow(line, "each row must be one JSON object")
         if not self._lines:
             self._learn_layout(row, line)
-        content = columns.fetch(row, self._prompt)
+        content = stored_messages(columns.fetch(row, self._prompt), line)
         if (type(content) is not str or not content.strip()) and (problem := _messages_problem(content)):
             raise BadRow(line, f"{'.'.join(self._prompt)!r} {problem}")
         if self._label and not self._unlabelled and columns.fetch(row, self._label) in (None, ""):

@@ -1,6 +1,7 @@
 """Whether the reward can be loaded, and whether the prompts give it what it needs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from megarl.config.data import RewardConfig
 from megarl.errors import MegarlError
@@ -8,7 +9,13 @@ from megarl.prompts.columns import listed
 from megarl.prompts.files import Prompt, PromptFile
 from megarl.rewards.code.cases import read_tests
 from megarl.rewards.function import choice_for, function_names, load_function, weights_of
+from megarl.rewards.maths import read_label
 from megarl.rewards.signatures import UserFunction
+
+_LABEL_READERS: dict[str, Callable[[Any], object]] = {"code": read_tests, "math": read_label}
+_MATH_ROWS = (
+    20_000  # of each file: a million would delay the start, and a later bad label is a reward's error
+)
 
 
 def reward_problems(config: RewardConfig, files: Sequence[PromptFile]) -> list[str]:
@@ -23,6 +30,8 @@ def reward_problems(config: RewardConfig, files: Sequence[PromptFile]) -> list[s
         return list(_row_problems(config, functions, files))
     for name, function in functions.items() if not config.by_source else ():
         problems += [f"reward.function: {name} {p}" for file in files for p in _file_problems(function, file)]
+    if not problems and "math" in functions:
+        return list(_row_problems(config, functions, files, most=_MATH_ROWS))
     return problems
 
 
@@ -35,12 +44,15 @@ def _file_problems(function: UserFunction, file: PromptFile) -> Iterator[str]:
 
 
 def _row_problems(
-    config: RewardConfig, functions: dict[str, UserFunction], files: Sequence[PromptFile]
+    config: RewardConfig,
+    functions: dict[str, UserFunction],
+    files: Sequence[PromptFile],
+    most: int | None = None,
 ) -> Iterator[str]:
     """The first. This reads every row again, so it is only for what depends on the row."""
     sources = set()
     for file in files:
-        for number in range(len(file)):
+        for number in range(len(file))[:most]:
             prompt = file[number]
             sources.add(str(prompt.row.get("data_source")))
             names = choice_for(config, prompt.row)
@@ -57,9 +69,9 @@ def _row_problem(name: str, function: UserFunction, prompt: Prompt) -> str | Non
         return f"{name} takes a label, and the row has none; set data.label_key"
     if missing := [column for column in function.columns if column not in prompt.row]:
         return f"{name} takes `{missing[0]}`, and the row has none"
-    if name == "code":
-        try:
-            read_tests(prompt.label)
-        except MegarlError as error:
-            return str(error)
+    try:
+        if name in _LABEL_READERS:
+            _LABEL_READERS[name](prompt.label)
+    except (MegarlError, ValueError) as error:
+        return str(error)
     return None

@@ -1,6 +1,8 @@
 """Finding the final answers that a text gives to a maths problem."""
 
 import re
+from collections.abc import Callable
+from decimal import Decimal
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]")
@@ -12,27 +14,51 @@ _NUMBER = r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(
 _BARE_NUMBER = re.compile(rf"(?i)(?:or |maybe |perhaps |[-*] )?({_NUMBER})[.?!,]?")
 _MATHS = re.compile(r"\$\$?([^$]+)\$(?!\d)|\\\((.{1,500}?)\\\)|\\\[(.{1,500}?)\\\]")
 _WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{2,}")
+_CLAUSE_END = re.compile(r"\bor\b|;|, ")
+_DENIED = re.compile(r"(?i)(\bnot|n't)\s+[$-]?\d")
+_POWERS = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+# Words and signs that change a number's value, and must not be dropped as a unit is.
+_SPELT: list[tuple[re.Pattern[str], str | Callable[[re.Match[str]], str]]] = [
+    (re.compile(r"(?i)\bnegative (?=\d)"), "-"),
+    (re.compile(r"(?:(?<!\\)\bsqrt|\u221a)(?:\(([^()]*)\)|(\d+))"), r"\\sqrt{\1\2}"),
+    (re.compile(r"\u03c0|(?<=\d) ?pi\b"), r"\\pi "),
+    (
+        re.compile(rf"(?<![\d.,])(\d{{1,9}}(?:\.\d{{1,9}})?) ({'|'.join(_POWERS)})\b"),
+        lambda match: format(Decimal(match[1]).scaleb(_POWERS[match[2]]), "f"),
+    ),
+]
 _LONGEST = 2000  # characters of a final answer
+
+
+def after_reasoning(text: str) -> str:
+    """Nothing, if the reasoning never ends."""
+    text = text.rpartition("</think>")[2]
+    return "" if "<think>" in text else text
 
 
 def marked_answers(text: str) -> list[str]:
     """Each one that is boxed or follows `####`."""
-    answers = _boxes(text)
-    end = len(text.rstrip())
+    answers = [answer for box in _boxes(text) for answer in (*_equated(box), box)]
+    end, boxed = len(text.rstrip()), bool(answers)
     for match in _HASHES.finditer(text):
-        if not _BOX.search(match[1]) and (match.end() >= end or not _HEADING.match(match[1])):
+        heading = not _BARE_NUMBER.fullmatch(match[1].strip()) if boxed else _HEADING.match(match[1])
+        if not _BOX.search(match[1]) and (match.end() >= end or not heading):
             answers += _values(match[1])
     return answers
 
 
+def stated_answers(text: str) -> list[str]:
+    return [value for match in _STATED.finditer(text) for value in _values(match[1])]
+
+
 def final_answers(text: str) -> list[str]:
     """The marked ones; or else those after "answer is"; or else those in the last sentence."""
-    text = text.rpartition("</think>")[2]
+    text = after_reasoning(text)
     if answers := marked_answers(text):
         return answers
     if _BOX.search(text):  # it was cut off inside its answer
         return []
-    if answers := [value for match in _STATED.finditer(text) for value in _values(match[1])]:
+    if answers := stated_answers(text):
         return answers
     *earlier, last = _SENTENCE_END.split(text.strip())
     listed = [match[1] for sentence in earlier if (match := _BARE_NUMBER.fullmatch(sentence.strip()))]
@@ -58,13 +84,25 @@ def _boxes(text: str) -> list[str]:
 def _values(phrase: str) -> list[str]:
     """The mathematics in a few words, without the working that leads to each `=`."""
     phrase = phrase.strip().removesuffix(".").strip("* ")
-    if not phrase or len(phrase) > _LONGEST:
+    if not phrase or len(phrase) > _LONGEST or _DENIED.search(phrase):
         return []
+    for words, symbols in _SPELT:
+        phrase = words.sub(symbols, phrase)
+    return _equated(phrase) + _candidates(phrase)
+
+
+def _equated(phrase: str) -> list[str]:
+    """The bare numbers before each `=`: in `3 = 5`, both are offered."""
+    sides = [side.strip() for clause in _CLAUSE_END.split(phrase) for side in clause.split("=")[:-1]]
+    return [match[1] for side in sides if (match := _BARE_NUMBER.fullmatch(side))]
+
+
+def _candidates(phrase: str) -> list[str]:
     if spans := [next(filter(None, groups)) for groups in _MATHS.findall(phrase)]:
         return spans + re.findall(_NUMBER, _MATHS.sub(" ", phrase))
     if "\\" in phrase.replace("\\$", "") or (" " not in phrase and phrase.isalpha()):
         return [phrase]
-    clauses = [clause.rpartition("=")[2].strip() for clause in re.split(r"\bor\b|;|, ", phrase)]
+    clauses = [clause.rpartition("=")[2].strip() for clause in _CLAUSE_END.split(phrase)]
     if _WORD.search(phrase) or re.search(r"\d\s+\d", phrase):
         return [number for clause in clauses for number in re.findall(_NUMBER, clause)]
     return [phrase]

@@ -1,5 +1,6 @@
 """The `math` reward."""
 
+import json
 import logging
 import re
 import threading
@@ -7,12 +8,13 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-from megarl.rewards.final_answers import final_answers, marked_answers
+from megarl.rewards.final_answers import final_answers, marked_answers, stated_answers
 
 _SECONDS = 5  # for each parse and comparison
 _MOST_RESTATEMENTS = 8
 _ASCII = {0x2212: "-", 0xA0: " ", 0x202F: " "} | {0xFF10 + digit: str(digit) for digit in range(10)}
 _NO_ANSWER = re.compile(r"(?i)|n/a|nan|null|[\d.,]+-|\d+(\.\d{3})+,\d+")
+_PROSE = re.compile(r"(?<![\\\w{])([A-Za-z]{2,} ){5}")
 _EXPONENT = re.compile(r"-?\d{1,15}(\.\d{1,13})?(e[-+]|E[-+]?)\d{1,3}")
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}( \d{3})+(\.\d+)?")
 _THOUSANDS = re.compile(r"(?<=\d)(\\,|\{,\}|,\\!)(?=\d{3}\b)")
@@ -32,18 +34,28 @@ def math_reward(response: str, label: str) -> float:
 
 def score(response: str, label: Any) -> float:
     """The same, with a `TimeoutError` of its own. A list of labels holds answers that are all right."""
-    truths = [_truth(one) for one in (label if isinstance(label, list) else [label])]
+    truths = read_label(label)
     answers = {_plain(answer) for answer in final_answers(response.translate(_ASCII))}
     if not 0 < len(answers) <= _MOST_RESTATEMENTS:
         return 0.0
     return float(any(all(_equal(truth, answer) for answer in answers) for truth in truths))
 
 
+def read_label(label: Any) -> list[str]:
+    """The right answers. Raises `ValueError` if the label does not say what they are."""
+    if isinstance(label, str) and label.startswith('["'):  # a list that was stored as text
+        label = json.loads(label)
+    return [_truth(one) for one in (label if isinstance(label, list) else [label])]
+
+
 def _truth(label: Any) -> str:
     text = _plain(str(label))
     if not isinstance(label, str | int | float) or _NO_ANSWER.fullmatch(text):
         raise ValueError(f"a label for `math` must be an answer, as text or a number, not {label!r:.80}")
-    return _plain((marked_answers(text) or [text])[-1])
+    answers = marked_answers(text) or stated_answers(text)
+    if not answers and _PROSE.search(text) and re.search(r"\d", text):
+        raise ValueError(f"a worked solution must mark its answer with \\boxed{{}} or ####: {label!r:.80}")
+    return _plain(answers[-1]) if answers else text
 
 
 def _plain(text: str) -> str:

@@ -54,7 +54,7 @@ class UserFunction:
         others |= {name: getattr(answer, field) for name, field in _IDS.items()}
         if answer.label is not None:
             offered["label"] = answer.label
-            others["ground_truth"] = answer.row.get("ground_truth", answer.label)
+            others["ground_truth"] = answer.label
         named = {name: value for name, value in (offered | others).items() if name in self._named}
         if not self._trl:
             named = {name: _as_annotated(value, self._named[name]) for name, value in named.items()}

@@ -6,6 +6,7 @@ from collections.abc import Coroutine, Sequence
 from pathlib import Path
 from typing import Any
 
+from megarl.errors import MegarlError
 from megarl.prompts.ledger import Draw
 from megarl.prompts.mixture import Mixture
 from megarl.rollout.buffer import Entry
@@ -15,6 +16,7 @@ from megarl.rollout.schedule import Drop, Schedule
 from megarl.rollout.worker import Worker
 from megarl.storage import read_tree, write_tree
 
+_PING_SECONDS = 10
 _STATE = "schedule.safetensors"
 
 
@@ -40,6 +42,18 @@ class Collector:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def watch_workers(self, patience: float) -> None:
+        """Ends only with an error. A worker whose event loop is blocked keeps none of its own deadlines."""
+        while True:
+            try:
+                await asyncio.wait_for(together(worker.counts() for worker in self._workers), patience)
+            except TimeoutError:
+                raise MegarlError(
+                    "a rollout worker has answered nothing for half of cluster.timeout; "
+                    "is filter.function stuck?"
+                ) from None
+            await asyncio.sleep(min(patience, _PING_SECONDS))
 
     async def hold(self) -> None:
         await together(worker.hold() for worker in self._workers)

@@ -80,8 +80,9 @@ class Controller:
             raise self._collector.error
         fleet, schedule = self._fleet, self._schedule
         notices, fleet.notices = fleet.notices, []
+        servers = self._config.rollout.servers
         summary = (
-            f"{len(fleet.running)} of {self._config.rollout.servers.count} servers up, "
+            f"{len(fleet.running)} of {len(servers.urls) or servers.count} servers up, "
             f"{len(schedule.in_flight)} groups being generated or scored, {len(schedule.buffer)} ready"
         )
         return Status(fleet.needs_weights, notices, summary)
@@ -147,6 +148,7 @@ class Controller:
     async def _start_workers(self) -> None:
         await together(worker.start() for worker in self._workers)
         self._workers_started.set()
+        await self.collector.watch_workers(self._config.cluster.timeout / 2)
 
     async def _try(self, prompts: Mixture) -> list[Trial]:
         count = len(self._workers)

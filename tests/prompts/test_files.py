@@ -206,3 +206,9 @@ def test_editing_the_file_does_not_change_a_run(tmp_path):
     file = read(tmp_path, '{"prompt": "a", "id": "first"}')
     file.path.write_text("")
     assert (file[0].id, file[0].content) == ("first", "a")
+
+
+def test_messages_that_were_stored_as_text_are_messages(tmp_path):
+    messages = [{"role": "user", "content": "hi"}]
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": json.dumps(messages)}))
+    assert PromptFile(tmp_path / "rows.jsonl", DataConfig(train="unused"))[0].content == messages

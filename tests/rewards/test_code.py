@@ -6,7 +6,7 @@ import pytest
 from megarl.config.data import CodeConfig, RewardConfig
 from megarl.errors import MegarlError
 from megarl.rewards.code import code_reward
-from megarl.rewards.code.cases import read_tests
+from megarl.rewards.code.cases import program_in, read_tests
 
 DOUBLE = {"inputs": ["1\n", "21\n"], "outputs": ["2\n", "42"]}
 ADD = {"fn_name": "add", "inputs": [[1, 2], [0.1, 0.2]], "outputs": [3, 0.3]}
@@ -98,3 +98,8 @@ def test_a_missing_or_broken_sandbox_is_an_error(tmp_path, monkeypatch):
 def test_a_label_without_whole_test_cases_is_refused(label):
     with pytest.raises(MegarlError, match="test cases"):
         read_tests(label)
+
+
+def test_an_indented_block_is_a_program_and_unfinished_reasoning_is_none():
+    assert program_in("1. Run:\n   ```python\n   if x:\n     y\n   ```") == "if x:\n  y\n"
+    assert program_in("<think>\n```python\nx\n```") == ""

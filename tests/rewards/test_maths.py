@@ -2,7 +2,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from megarl.config.data import DataConfig, RewardConfig
+from megarl.prompts.files import PromptFile
 from megarl.rewards import math_reward, maths
+from megarl.rewards.checks import reward_problems
 
 SOLUTION = "She has 3*400 = <<3*400=1200>>1200 pins.\nShe gives 200 away.\n#### 1,000"
 
@@ -36,6 +39,14 @@ SOLUTION = "She has 3*400 = <<3*400=1200>>1200 pins.\nShe gives 200 away.\n#### 
         ("#### 12000", "12\u00a0000"),
         ("#### -5", "\u2212\uff15"),
         ("Answer: B", "B"),
+        ("The answer is sqrt(2).", r"\sqrt{2}"),
+        ("#### 2pi", r"2\pi"),
+        ("The answer is 1.5 million dollars.", "1500000"),
+        ("The answer is negative 5.", "-5"),
+        ("#### 48/2 = 24", "24"),
+        ("#### $x$ intercept\n#### 1. 48 / 2\n\\boxed{72}", "72"),
+        ("#### 18", "Janet sells nine eggs for 2 each. So the answer is 18."),
+        ("#### 5", '["5", "five"]'),
         (r"\boxed{2}", ["1", "2"]),
     ],
 )
@@ -50,6 +61,16 @@ def test_a_right_answer_earns_1(response, label):
         "73",
         "-72",
         "720",
+        "The answer is sqrt(72).",
+        "#### \u221a72 cm",
+        "The answer is 72\u03c0 cm",
+        "The answer is 72 million.",
+        "The answer is negative 72.",
+        "The answer is not 72.",
+        r"\boxed{70=71=72}",
+        "#### 71 = 72 apples",
+        "#### 72 or maybe 71 = 72",
+        r"<think>maybe \boxed{72}, but let me",
         "72.5",
         "It is 72 at first.\n#### 73",
         r"72 \boxed{}x",
@@ -106,3 +127,13 @@ def test_an_answer_that_takes_too_long_is_a_timeout_in_a_run(monkeypatch):
     with pytest.raises(TimeoutError):
         maths.score(r"\boxed{9^{9^{9^9}}}", "72")
     assert math_reward(r"\boxed{9^{9^{9^9}}}", "72") == 0
+
+
+@pytest.mark.parametrize("label", ["N/A", "Janet sells nine eggs and earns 18 dollars."])
+def test_a_label_with_no_clear_answer_is_refused_before_the_run(tmp_path, label):
+    (tmp_path / "rows.jsonl").write_text(
+        f'{{"prompt": "a", "label": "1"}}\n{{"prompt": "b", "label": "{label}"}}'
+    )
+    file = PromptFile(tmp_path / "rows.jsonl", DataConfig(train="unused"))
+    [problem] = reward_problems(RewardConfig(function="math"), [file])
+    assert "line 2" in problem

@@ -240,3 +240,12 @@ def test_a_workers_error_reaches_whoever_waits_for_a_batch():
 
     with pytest.raises(MegarlError, match="no more"):
         asyncio.run(wait())
+
+
+def test_a_worker_that_answers_nothing_ends_the_run():
+    class Stuck(ScriptedWorker):
+        async def counts(self):
+            await asyncio.Event().wait()
+
+    with pytest.raises(MegarlError, match="worker has answered nothing"):
+        asyncio.run(Collector(schedule_of(), range(100), [Stuck()]).watch_workers(0.01))

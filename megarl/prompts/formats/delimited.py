@@ -1,10 +1,7 @@
 """CSV and TSV. Every cell is text, so `007` stays `007`, and an empty one, NaN or `#N/A` is None."""
 
-import ast
-import contextlib
 import csv
 import itertools
-import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,12 +10,11 @@ from typing import Any, NamedTuple
 import msgspec
 
 from megarl.prompts.formats import rows
-from megarl.prompts.formats.rows import BadRow, Row
+from megarl.prompts.formats.rows import BadRow, Row, stored_messages
 from megarl.textfiles import open_text
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 30  # lines; a title and notes may come before it
-_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 _NO_VALUE = {"", "NaN", "nan", "#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!"}
 # As where semicolons are the custom: 2,5 or 1.234,5 or 12.000. But 1,000 and 0.125 are read in English.
 _CONTINENTAL = re.compile(
@@ -90,7 +86,7 @@ def _row(header: _Header, cells: list[str], number: int) -> dict[str, Any]:
     for column, (name, cell) in enumerate(itertools.zip_longest(header.names, cells)):
         if name:
             value = None if cell in _NO_VALUE else cell
-            row[name] = _messages(value, number) if value and _MESSAGES.match(value) else value
+            row[name] = stored_messages(value, number)
         elif column and cell and cell.strip():  # the first may be pandas' index, which has no name
             problem = f"cell {column + 1} is under no column name; quote text that holds {header.delimiter!r}"
             raise BadRow(number, problem)
@@ -106,11 +102,3 @@ def _check_meaning(prompt: Any, label: Any, delimiter: str, number: int) -> None
             f"the label {label!r:.40} looks like a number with a decimal comma or thousands points. "
             "Write it with a decimal point, or if it is right as it is, separate cells with commas",
         )
-
-
-def _messages(cell: str, number: int) -> Any:
-    """As JSON, or as pandas writes a list."""
-    for parse in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return msgspec.json.decode(msgspec.json.encode(parse(cell)))
-    raise BadRow(number, "a cell starts as a list of messages, but is not valid JSON")

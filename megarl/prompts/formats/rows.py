@@ -1,7 +1,13 @@
 """What the readers share: a row, its limits, and the error that names its place."""
 
+import ast
+import contextlib
+import json
+import re
 from collections.abc import Iterator
 from typing import Any, TextIO
+
+import msgspec
 
 from megarl.textfiles import is_decoded
 
@@ -38,3 +44,16 @@ def lines(file: TextIO) -> Iterator[str]:
                 raise not_text(number)
             line = line.lstrip("\ufeff")  # files that were joined with `cat` have one at each seam
         yield line
+
+
+_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+
+
+def stored_messages(value: Any, number: int) -> Any:
+    """Chat messages, if `value` is their text as JSON or as pandas writes a list. Otherwise `value`."""
+    if type(value) is not str or not _MESSAGES.match(value):
+        return value
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return msgspec.json.decode(msgspec.json.encode(parse(value)))
+    raise BadRow(number, "a cell starts as a list of messages, but is not valid JSON")

@@ -3,10 +3,12 @@
 import json
 import math
 import re
+import textwrap
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from megarl.errors import MegarlError
+from megarl.rewards.final_answers import after_reasoning
 
 _FENCED = re.compile(r"^[ \t]*```[ \t]*(\w*)[ \t]*\r?\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE)
 _FORMS = '{"inputs": [...], "outputs": [...]} or [{"input": ..., "output": ...}]'
@@ -35,11 +37,11 @@ class Tests:
 
 def program_in(response: str) -> str:
     """The last block marked as Python, or else the last unmarked one, or else all of it."""
-    response = response.rpartition("</think>")[2]
+    response = after_reasoning(response)
     blocks = [(language.lower(), body) for language, body in _FENCED.findall(response)]
     python = [body for language, body in blocks if language in ("python", "python3", "py")]
     program = (python or [body for language, body in blocks if not language] or [response])[-1]
-    return program if program.strip() else ""
+    return textwrap.dedent(program) if program.strip() else ""
 
 
 def read_tests(label: Any) -> Tests:
