@@ -59,6 +59,8 @@ class RolloutConfig(Section):
     """Must be -1, for the same reason."""
     max_staleness: NonNegativeInt = 1
     """The greatest age of a trained token, in steps. 0 is synchronous training."""
+    fresh_every: PositiveInt | None = 50
+    """Each such step trains on tokens of age 0 alone, so that `sync.max_logprob_gap` is checked."""
     replay_routes: bool = True
     """Make the learner use the experts that the server chose. It has no effect on a dense model."""
     workers: PositiveInt = 1

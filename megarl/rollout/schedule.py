@@ -41,7 +41,7 @@ class Schedule:
         self.step = 0  # the last one that took its groups
         self.in_flight: dict[Draw, int] = {}  # and the deadline of each
         self._size, self._staleness, self._steps = rollout.prompts_per_step, rollout.max_staleness, steps
-        self._max_drops = filters.max_drops_in_a_row
+        self._fresh_every, self._max_drops = rollout.fresh_every, filters.max_drops_in_a_row
         self._retirement = Retirement(filters, rows, fewest=self._size)
         self._again: deque[Draw] = deque()  # drawn before a resume, and to be started afresh
         self._drops: list[Drop] = []  # since the last step
@@ -51,7 +51,10 @@ class Schedule:
     def admit(self, version: int) -> list[Draw]:
         """The prompts that may start, now that all servers have at least this version."""
         deadline = version + 1 + self._staleness
-        room = (min(deadline, self._steps) - self.step) * self._size - len(self.in_flight) - len(self.buffer)
+        last = min(deadline, self._steps)
+        if every := self._fresh_every:  # nothing starts for such a step before its own weights are out
+            last = min(last, (version + 1) // every * every + every - 1)
+        room = (last - self.step) * self._size - len(self.in_flight) - len(self.buffer)
         draws = [self._again.popleft() if self._again else self._draw() for _ in range(room)]
         self.in_flight.update(dict.fromkeys(draws, deadline))
         return draws

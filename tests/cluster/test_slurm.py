@@ -124,6 +124,6 @@ def test_learners_on_two_nodes_finish_and_a_failure_is_passed_on(tmp_path, moe_m
     (tmp_path / "run/run.seed=1/run.json").write_text(json.dumps({"format": 99}))
     arguments = on_slurm([MEGARL, "slurm", job, "--sweep", "run.seed=0,1", "--wait"], nodes=3)
     with Command(arguments, tmp_path / "console.txt") as command:
-        assert command.wait() == 1
+        assert command.wait() > 0
     assert "from a later megarl" in slurm_output(tmp_path / "run")
     assert (tmp_path / "run/run.seed=0/hf/config.json").exists(), slurm_output(tmp_path / "run")

@@ -151,3 +151,12 @@ def test_ctrl_c_under_torchrun_leaves_nothing(tmp_path, moe_model):
         command.until(lambda: command.find("megarl.rollout.launch"), every=0.5)
         command.process.send_signal(signal.SIGINT)
         assert command.wait() != 0
+
+
+def test_a_server_that_computes_something_else_stops_the_run(tmp_path, moe_model):
+    args = {"json_model_override_args": {"rms_norm_eps": 100.0}}
+    job = write_job(tmp_path, moe_model, rollout={"servers": {"args": args}}, sync={"max_logprob_gap": 0.01})
+    with megarl_train(job) as command:
+        assert command.wait() == 1
+    assert "logprobs differ by" in command.output
+    assert not (tmp_path / "run/hf").exists()

@@ -65,7 +65,7 @@ class Run(RuleBasedStateMachine):
     def start(self, size, staleness, rows, buffer, retire_above):
         self.loop, self.folder = asyncio.new_event_loop(), tempfile.TemporaryDirectory()
         self.rows, self.buffer = rows, buffer
-        self.rollout = RolloutConfig(prompts_per_step=size, max_staleness=staleness)
+        self.rollout = RolloutConfig(prompts_per_step=size, max_staleness=staleness, fresh_every=5)
         self.filters = FilterConfig(retire_above=retire_above, retire_share=0.5)
         self.history, self.checkpoint = [], None  # for each step, its (draw, fate) pairs
         self.build()
@@ -124,6 +124,8 @@ class Run(RuleBasedStateMachine):
         assert all(
             0 <= self.version - entry.oldest_version <= self.rollout.max_staleness for entry in entries
         )
+        if (self.schedule.step + 1) % 5 == 0:
+            assert all(entry.oldest_version == self.version for entry in entries)
         drops = self.schedule.take(entries)
         self.history.append(
             [(e.draw, "trained") for e in entries] + [(d.draw, f"dropped: {d.reason}") for d in drops]
