@@ -46,7 +46,8 @@ from megarl.weights.sync.publisher import Publisher
 from megarl.weights.sync.schedule import decode_needs, encode, plan_messages
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, help=__doc__)
-SPAWN = multiprocessing.get_context("spawn")
+FRESH = multiprocessing.get_context("forkserver")
+FRESH.set_forkserver_preload(["megarl.weights.convert.conversion", "megarl.weights.sync.publisher"])
 
 QWEN = {
     **{"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "vocab_size": 8192},
@@ -89,7 +90,7 @@ def measured(function: Callable[..., Any], *args: object) -> tuple[float, float,
 
 
 def in_fresh_process(function: Callable[..., Any], *args: object) -> tuple[float, float, float, Any]:
-    with ProcessPoolExecutor(1, SPAWN) as pool:
+    with ProcessPoolExecutor(1, FRESH) as pool:
         return pool.submit(measured, function, *args).result()
 
 
@@ -177,7 +178,7 @@ def bench_sync(bucket_mb: float = 16, repeats: int = 3) -> None:
             endpoint = server.start()
             children = psutil.Process().children(recursive=True)
             pids = [child.pid for child in children if "scheduler" in " ".join(child.cmdline())]
-            with ProcessPoolExecutor(2, SPAWN) as pool:
+            with ProcessPoolExecutor(2, FRESH) as pool:
                 ranks = [
                     pool.submit(sync_rank, rank, work, endpoint, pids, bucket_mb, repeats) for rank in (0, 1)
                 ]
@@ -186,14 +187,15 @@ def bench_sync(bucket_mb: float = 16, repeats: int = 3) -> None:
             server.stop()
     for label, results in rows.items():
         typical = {key: median(result[key] for result in results) for key in results[0]}
-        worst = {key: max(result[key] for result in results) for key in results[0]}
         share = typical["sync/bytes"] / rows["broadcast"][0]["sync/bytes"]
         print(
             f"{label}: {typical['sync/bytes'] / 1e6:.1f} MB ({share:.1%} of broadcast), "
             f"{typical['sync/seconds']:.2f} s, paused {typical['sync/pause_seconds']:.2f} s, "
-            f"first contact {typical['first']:.2f} s; peak extra MB: "
-            f"learner {worst['learner']:.0f}, server {worst['server']:.0f}"
+            f"first contact {typical['first']:.2f} s"
         )
+    # Only of the very first syncs, since later ones reuse memory that the process has kept.
+    first = rows["sharded"][0]
+    print(f"sharded, peak extra MB of a rank: learner {first['learner']:.0f}, server {first['server']:.0f}")
 
 
 def sync_rank(

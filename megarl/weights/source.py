@@ -1,6 +1,7 @@
 """Finding a model's folder, and copying the files that go with its weights. Imports no torch."""
 
 import json
+import os
 from pathlib import Path
 
 from megarl.errors import MegarlError
@@ -21,7 +22,14 @@ _WEIGHTS = ("model*.safetensors", "model.safetensors.index.json", "*.distcp", ".
 
 def resolve_model(path: str, *, weights: bool) -> Path:
     """The folder of a model that is given by path or by hub name. With `weights`, those are checked too."""
-    folder = Path(path).expanduser()
+    try:
+        return _resolve(path, weights)
+    except OSError as error:
+        raise MegarlError(f"cannot read the model {path!r}: {error.strerror}") from error
+
+
+def _resolve(path: str, weights: bool) -> Path:
+    folder = Path(os.path.expanduser(path))  # noqa: PTH111  (pathlib raises if there is no such user)
     if not folder.exists():
         folder = _download(path, weights)
     elif not folder.is_dir():

@@ -2,7 +2,10 @@
 
 import base64
 import functools
+import json
 import pickle
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.distributed as dist
@@ -41,6 +44,25 @@ def generate(endpoint, tokens=6):
     return post(endpoint, "generate", input_ids=PROMPT, sampling_params=sampling, return_logprob=True)[
         "meta_info"
     ]
+
+
+def start_request(endpoint, tokens):
+    """Returns once the first token has come. The function that it returns waits for the rest."""
+    body = {
+        "input_ids": PROMPT,
+        "sampling_params": {"max_new_tokens": tokens, "ignore_eos": True},
+        "stream": True,
+    }
+    headers = {"Authorization": f"Bearer {endpoint.api_key}", "Content-Type": "application/json"}
+    request = urllib.request.Request(f"{endpoint.url}/generate", json.dumps(body).encode(), headers)
+    stream = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=300)
+    stream.readline()
+
+    def finish():
+        events = [line.removeprefix(b"data: ") for line in stream if line.startswith(b"data: {")]
+        return json.loads(events[-1])["meta_info"]
+
+    return ThreadPoolExecutor(1).submit(finish).result
 
 
 def overwrite(endpoint, ranks, tensors):

@@ -145,7 +145,9 @@ def test_a_path_that_is_no_folder_is_refused(folder):
     with pytest.raises(MegarlError, match="is a file"):
         resolve_model(str(folder / "config.json"), weights=False)
     with pytest.raises(MegarlError, match="there is no folder"):
-        resolve_model(str(folder / "absent"), weights=False)
+        resolve_model("~nobody-at-all/absent", weights=False)
+    with pytest.raises(MegarlError, match="File name too long"):
+        resolve_model("x" * 300, weights=False)
 
 
 def test_assets_travel_without_weights_or_quantisation(folder, tmp_path):

@@ -1,8 +1,6 @@
 """Each transport, from real Megatron ranks into a real SGLang server."""
 
 import shutil
-import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pytest
@@ -14,12 +12,22 @@ from megarl.weights.load import load_weights
 from tests.support.ranks import run_ranks
 from tests.weights.files import editing, tensors_in
 from tests.weights.learners import make_learner
-from tests.weights.syncing import error, fill_with_nan, generate, make_publisher, on_leader, serving
+from tests.weights.syncing import (
+    error,
+    fill_with_nan,
+    generate,
+    make_publisher,
+    on_leader,
+    serving,
+    start_request,
+)
 
 pytestmark = pytest.mark.engines
 
 TINY, WHOLE = 0.002, 64.0  # MiB
 LONG = 4000  # tokens; far more than a server generates before it is paused
+# Or rounding to bfloat16 would change the choice of experts, and the logprobs with it.
+ALL_EXPERTS = {"num_experts_per_tok": 8, "n_group": 1}
 
 
 def case(family, learner, server, *, slow=False, dtype="float32", **model):
@@ -30,7 +38,7 @@ def case(family, learner, server, *, slow=False, dtype="float32", **model):
 CASES = [
     case("qwen3_moe", {"tp": 2, "ep": 2}, {"tp": 2, "ep": 2}, tie_word_embeddings=True),
     case("deepseek_v3", {"pp": 2, "ep": 2}, {"tp": 2}),
-    case("deepseek_v3", {"tp": 2, "ep": 4}, {"tp": 2, "ep": 2}, dtype="bfloat16", slow=True),
+    case("deepseek_v3", {"tp": 2, "ep": 4}, {"tp": 2, "ep": 2}, dtype="bfloat16", slow=True, **ALL_EXPERTS),
     case("qwen3_moe", {"ep": 4}, {"tp": 4}, slow=True),
     case("glm4_moe", {"tp": 2, "etp": 2}, {"tp": 2, "ep": 2}, slow=True),
     case("granitemoe", {"pp": 2, "etp": 2}, {"tp": 2}, slow=True),
@@ -73,24 +81,17 @@ def publish_versions(setup, scratch, sync):
     publisher = make_publisher(first, learner.shards, scratch, **sync)
     results, replies, running = [], [], []
 
-    def start_requests():
-        pool = ThreadPoolExecutor(3)
-        requests = [pool.submit(generate, endpoint, LONG) for _ in range(3)]
-        generate(endpoint, 2)  # by the time this is done, the others have begun
-        time.sleep(0.1)
-        return requests
-
     for version, folder in enumerate(setup.versions):
         load_weights(folder, read_architecture(folder), learner.shards())
         if version == 1:
-            running = on_leader(start_requests) or []
+            running = [on_leader(start_request, endpoint, LONG) for _ in range(3)]
         elif version == 0 or not sync.get("delta"):
             on_leader(fill_with_nan, endpoint, setup.server_ranks, first)
         results.append(publisher.publish(version, [endpoint]))
         assert not results[-1].failed
         replies.append(on_leader(generate, endpoint))
     publisher.close()
-    return results, replies, [request.result() for request in running]
+    return results, replies, [finish() for finish in running if finish]
 
 
 SYNCS = [
