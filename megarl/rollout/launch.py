@@ -11,6 +11,8 @@ from pathlib import Path
 from megarl.weights.source import copy_assets
 
 VARIABLE = "MEGARL_SERVER"
+# What transformers takes for granted and does not write, but SGLang reads.
+_IMPLIED = {"deepseek_v3": {"moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +38,7 @@ def main() -> None:
     (scratch / "model").mkdir()
     copy_assets(Path(launch.model), scratch / "model")
     flags = ["--model-path", str(scratch / "model"), *launch.flags]
+    _complete_config(scratch / "model/config.json")
     os.environ.setdefault("SGLANG_DISABLED_MODEL_ARCHS", ",".join(_unrelated_models(scratch / "model")))
     if launch.device == "cpu":
         from megarl.cpu import sglang as cpu
@@ -47,6 +50,11 @@ def main() -> None:
 
     load_plugins()
     run_server(prepare_server_args(flags))
+
+
+def _complete_config(file: Path) -> None:
+    config = json.loads(file.read_bytes())
+    file.write_text(json.dumps(_IMPLIED.get(config.get("model_type"), {}) | config))
 
 
 def _unrelated_models(model: Path) -> list[str]:

@@ -52,7 +52,8 @@ def copy_assets(source: Path, dest: Path, *, dtype: str | None = None) -> None:
         write_atomically(target, file.read_bytes())
     text = (source / CONFIG).read_bytes()
     original = json.loads(text)
-    config = {key: value for key, value in original.items() if key != "quantization_config"}
+    # auto_map names Python files that are not copied; transformers has all our families built in.
+    config = {key: value for key, value in original.items() if key not in ("quantization_config", "auto_map")}
     if dtype:
         config |= dict.fromkeys(sorted(config.keys() & {"dtype", "torch_dtype"}) or ["dtype"], dtype)
     if config != original or not text.startswith(b"{"):  # transformers cannot read a byte-order mark

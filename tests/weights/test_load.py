@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from megarl.boxes import Box, Shard
@@ -15,7 +15,7 @@ from megarl.errors import MegarlError
 from megarl.models import read_architecture
 from megarl.weights.load import load_weights
 from megarl.weights.source import copy_assets, resolve_model
-from tests.support.models import MOE_FAMILIES
+from tests.support.models import MOE_FAMILIES, make_model
 from tests.weights.files import assert_same, editing, loaded, quantise, tensors_in
 
 O_PROJ = "model.layers.2.self_attn.o_proj.weight"
@@ -162,3 +162,13 @@ def test_assets_travel_without_weights_or_quantisation(folder, tmp_path):
         [{"role": "user", "content": "1"}], tokenize=False
     )
     assert chat == "1="
+
+
+def test_a_tied_model_whose_stored_head_is_not_its_embedding_is_refused(tmp_path):
+    file = make_model("llama", tmp_path) / "model.safetensors"
+    tensors = load_file(file)
+    save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, file)
+    load_weights(tmp_path, read_architecture(tmp_path), [])
+    save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"] + 1}, file)
+    with pytest.raises(MegarlError, match="set tie_word_embeddings: false"):
+        load_weights(tmp_path, read_architecture(tmp_path), [])

@@ -92,9 +92,10 @@ class _Group:
 
     def send(self, server: Server, entries: list[Entry], flat: torch.Tensor) -> None:
         names, dtypes, shapes = zip(*entries, strict=True)
-        try:
-            sending = self._link.broadcast(flat)
-            server.call(
+        # The request goes first, since NCCL's first broadcast does not return until the server joins it.
+        with background() as pool:
+            request = pool.submit(
+                server.call,
                 "update_weights_from_distributed",
                 names=names,
                 dtypes=dtypes,
@@ -104,9 +105,12 @@ class _Group:
                 selector="target",
                 flush_cache=False,
             )
-            self._link.wait([sending])
-        except RuntimeError as error:
-            raise ServerFailure(f"broadcast: {error}") from None
+            try:
+                sending = self._link.broadcast(flat)
+                request.result()
+                self._link.wait([sending])
+            except RuntimeError as error:
+                raise ServerFailure(f"broadcast: {error}") from None
 
     def close(self) -> None:
         # The server goes first, if it is alive: gloo would otherwise wait out a broadcast that it refused.
