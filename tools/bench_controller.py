@@ -6,6 +6,7 @@ arrays of the right size, so no server and no learner is needed.
 
 import argparse
 import asyncio
+import copy
 import dataclasses
 import os
 import secrets
@@ -43,7 +44,7 @@ class SyntheticWorker(Worker):
 
     async def _group(self, draw: Any, prompt: Any, saved: Path | None) -> Group:
         # Copies, or the store would keep each shared array only once.
-        members = [Trajectory(**dataclasses.asdict(self._template) | {"reward": n}) for n in range(GROUP)]
+        members = [dataclasses.replace(copy.deepcopy(self._template), reward=n) for n in range(GROUP)]
         return Group(prompt.id, draw.epoch, "", members)
 
 
