@@ -38,26 +38,31 @@ def learning_rate(done: int, config: OptimizerConfig, total: int) -> float:
     return config.min_lr + left * (config.lr - config.min_lr)
 
 
+def optimizer_settings(config: Config) -> Any:
+    adam = config.optimizer
+    return megatron.OptimizerConfig(
+        lr=adam.lr,
+        adam_beta1=adam.betas[0],
+        adam_beta2=adam.betas[1],
+        adam_eps=adam.eps,
+        weight_decay=adam.weight_decay,
+        params_dtype=getattr(torch, config.model.dtype),
+        bf16=config.model.dtype == "bfloat16",
+        fp16=False,  # true would add Megatron's scalers, one for dense weights and one for experts
+        use_distributed_optimizer=True,
+        overlap_param_gather=config.learner.overlap_param_gather,
+        optimizer_cpu_offload=adam.offload,
+        use_precision_aware_optimizer=adam.offload,  # Megatron offloads only through that code
+        optimizer_offload_fraction=float(adam.offload),
+    )
+
+
 class Optimizer:
     def __init__(self, models: list[Any], config: Config, device: torch.device) -> None:
         self._models, self._config, self._device = models, config.optimizer, device
         self._kernels, self._scaled = config.learner.kernels, config.model.dtype == "float16"
         self.progress = Progress(Scaler(self._config.loss_scale.initial if self._scaled else 1.0))
-        settings = megatron.OptimizerConfig(
-            lr=self._config.lr,
-            adam_beta1=self._config.betas[0],
-            adam_beta2=self._config.betas[1],
-            adam_eps=self._config.eps,
-            weight_decay=self._config.weight_decay,
-            params_dtype=getattr(torch, config.model.dtype),
-            bf16=config.model.dtype == "bfloat16",
-            fp16=False,  # true would add Megatron's scalers, one for dense weights and one for experts
-            use_distributed_optimizer=True,
-            overlap_param_gather=config.learner.overlap_param_gather,
-            optimizer_cpu_offload=self._config.offload,
-            optimizer_offload_fraction=float(self._config.offload),
-        )
-        self.chain = megatron.get_megatron_optimizer(settings, models)
+        self.chain = megatron.get_megatron_optimizer(optimizer_settings(config), models)
         # Dense weights and experts may have one each. A stub stands for weights that other ranks have.
         self.parts = [part for part in self.chain.chained_optimizers if not part.is_stub_optimizer]
         for part in self.parts:
@@ -105,7 +110,8 @@ class Optimizer:
 
     def _apply(self, factor: float, lr: float) -> None:
         if factor != 1:
-            owned = _runs(weight.grad for part in self.parts for weight in part.get_parameters())
+            name = "decoupled_grad" if self._config.offload else "grad"
+            owned = _runs(getattr(weight, name) for part in self.parts for weight in part.get_parameters())
             scale_(owned, factor, self._kernels)
         for group in (group for part in self.parts for group in part.param_groups):
             group.update(lr=lr, weight_decay=self._config.weight_decay * group["wd_mult"])

@@ -65,7 +65,10 @@ def derived_fields(config: Config, architecture: Architecture) -> dict[str, Any]
         fields |= _attention_fields(attention, architecture.rope)
     else:
         fields |= _latent_fields(attention, architecture.rope)
-    return fields | (_expert_fields(architecture.experts) if architecture.experts else {})
+    if architecture.experts:
+        fields |= _expert_fields(architecture.experts)
+        fields["moe_grouped_gemm"] = config.learner.backend == "transformer_engine"
+    return fields
 
 
 def tuning_fields(config: Config, architecture: Architecture) -> dict[str, Any]:

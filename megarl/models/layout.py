@@ -102,6 +102,8 @@ def _setting_problems(config: Config) -> Iterator[str]:
         yield "optimizer.offload needs learner.backend: transformer_engine"
     if learner.dispatcher == "deepep" and config.parallel.ep * config.parallel.etp == 1:
         yield "learner.dispatcher: deepep needs parallel.ep above 1"
+    if learner.backend != "torch" and learner.dispatcher == "deepep" and config.model.dtype != "bfloat16":
+        yield "learner.dispatcher: deepep needs model.dtype: bfloat16"
     if learner.overlap_param_gather and not learner.overlap_grad_reduce:
         yield "learner.overlap_param_gather needs learner.overlap_grad_reduce"
     if learner.max_tokens_per_microbatch % (multiple := row_multiple(config.parallel)):

@@ -63,7 +63,7 @@ class Settings:
 
     def common(self, *, norm_eps: float = 1e-6) -> dict[str, Any]:
         """The fields of `Architecture` that all families spell alike."""
-        self.only(hidden_act="silu", attention_dropout=0.0, dual_chunk_attention_config=None)
+        self.only(hidden_act="silu", dual_chunk_attention_config=None)
         layers, vocabulary = self.size("num_hidden_layers"), self.size("vocab_size")
         pad = self.size("pad_token_id", least=-1) if "pad_token_id" in self.values else None
         self.only(layer_types=["full_attention"] * layers)
@@ -112,12 +112,25 @@ class Settings:
             self.refuse(key, f"the RoPE types are {', '.join(_ROPE_KEYS)}")
         for name in sorted(given.keys() - _ROPE_KEYS[kind] - outer.keys() - {"type", "rope_type"}):
             self.refuse(key, f"{name} is not implemented for {kind} RoPE")
+        if kind != "default":  # transformers and SGLang do not agree on whether one at the top level counts
+            original = "original_max_position_embeddings"
+            self.only(**{original: given.get(original, self.size("max_position_embeddings"))})
         if share is None or kind == "yarn":
             rope.only(partial_rotary_factor=1.0)
         dims = int(head_dim * rope.number("partial_rotary_factor"))
         return Rope(
             rope.number("rope_theta"), dims, rope._scaling(kind, self.size("max_position_embeddings"))
         )
+
+    def plain_rope(self, *, base: float = 1e4) -> Rope:
+        """For a family in which SGLang ignores both scaling and `head_dim`."""
+        head_dim = self.size("hidden_size") // self.size("num_attention_heads")
+        self.only(head_dim=head_dim)
+        if (rope := self.rope(head_dim, base=base)).scaling:
+            self.refuse(
+                "rope_scaling" if "rope_scaling" in self.values else "rope_parameters", "SGLang ignores it"
+            )
+        return rope
 
     def _scaling(self, kind: str, positions: int) -> Llama3Scaling | YarnScaling | None:
         if kind == "default":

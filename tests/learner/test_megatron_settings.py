@@ -69,10 +69,12 @@ def engine_settings(configs):
     from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
     from megarl.learner.layers import stack_spec
+    from megarl.learner.optimizer import optimizer_settings
     from megarl.learner.transformer_config import derived_fields
 
     results = []
     for config in configs:
+        optimizer_settings(config).validate()
         architecture = read_architecture(Path(config.model.path))
         fields = derived_fields(config, architecture)
         settings = (MLATransformerConfig if "kv_lora_rank" in fields else TransformerConfig)(**fields)
@@ -85,6 +87,11 @@ def engine_settings(configs):
 def test_megatron_accepts_the_settings_of_the_transformer_engine_back_end(model):
     sections = ENGINE | {"parallel": {"tp": 2, "cp": 2, "ep": 2, "pp": 2, "vpp": 2}}
     configs = [make_config(model(family), **sections) for family in MOE_FAMILIES]
+    deepep = {"learner": ENGINE["learner"] | {"dispatcher": "deepep"}}
+    configs += [
+        make_config(model("qwen3_moe"), **sections | more)
+        for more in (deepep, {"optimizer": {"offload": True}})
+    ]
     assert run_ranks(1, engine_settings, configs) == [[True] * len(configs)]
 
 

@@ -39,10 +39,6 @@ FAMILIES = {
     },
     "deepseek_v3": DEEPSEEK_MLPS
     | {
-        # SGLang needs these three, which the published configs have and transformers does not write.
-        "moe_layer_freq": 1,
-        "scoring_func": "sigmoid",
-        "topk_method": "noaux_tc",
         "n_group": 2,
         "topk_group": 1,
         "num_key_value_heads": 8,
@@ -73,7 +69,7 @@ FAMILIES = {
     },
     "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2},
     "qwen3": {"head_dim": 16},
-    "qwen2": {},
+    "qwen2": {"rms_norm_eps": 1e-3},
     "llama": {
         "head_dim": 16,
         "tie_word_embeddings": True,

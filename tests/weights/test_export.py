@@ -51,7 +51,7 @@ def test_a_tied_export_replaces_the_earlier_one_and_reloads_tied_in_the_learners
 
 def test_the_sources_copy_of_a_tied_head_is_not_exported(folder, tmp_path):
     with editing(folder, tie_word_embeddings=True, num_nextn_predict_layers=1) as tensors:
-        assert "lm_head.weight" in tensors
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
     run_ranks(1, export, folder, tmp_path / "hf", {})
     assert "lm_head.weight" not in tensors_in(tmp_path / "hf")
     assert json.loads((tmp_path / "hf" / "config.json").read_text())["tie_word_embeddings"]

@@ -63,8 +63,6 @@ def setup(request, shared_model, tmp_path_factory):
     family, options, parallel, server, dtype = request.param
     work = tmp_path_factory.mktemp("sync")
     options = options | {"max_position_embeddings": 2 * LONG}
-    if family == "deepseek_v3":  # the published configs have these, and SGLang needs them
-        options |= {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
     first, second = (shared_model(family, seed=seed, **options) for seed in (0, 1))
     with editing(third := shutil.copytree(second, work / "third")) as tensors:
         generator = torch.Generator().manual_seed(0)

@@ -19,7 +19,7 @@ def read(settings: Settings) -> Architecture:
     return Architecture(
         **settings.common(),
         attention=attention,
-        rope=settings.rope(attention.head_dim),
+        rope=settings.plain_rope(),
         experts=settings.experts(width=settings.size("intermediate_size"), names=NAMES),
         moe_layers=tuple(range(settings.size("num_hidden_layers"))),
         embedding_scale=settings.number("embedding_multiplier", 1.0),

@@ -13,7 +13,7 @@ def read(settings: Settings) -> Architecture:
     return Architecture(
         **settings.common(norm_eps=1e-5),
         attention=attention,
-        rope=settings.rope(attention.head_dim, base=1e6),
+        rope=settings.plain_rope(base=1e6),
         experts=settings.experts(width=settings.size("intermediate_size"), names=NAMES),
         moe_layers=tuple(range(settings.size("num_hidden_layers"))),
     )
