@@ -40,8 +40,12 @@ def run_job(
         )
     with ray_cluster(config, ranks, folder, cleanup):
         with monitor.phase("servers"):  # they start while the learner loads
-            _controller = _start_rollouts(job, ranks, folder, origin.model)
-        _train(job, ranks, folder, monitor, shelf, origin)
+            controller = _start_rollouts(job, ranks, folder, origin.model)
+        try:
+            _train(job, ranks, folder, monitor, shelf, origin)
+        finally:
+            if controller and config.agent.sandbox.command:
+                _end_episodes(controller, config.agent.sandbox.stage_timeout)
 
 
 def _prepare_folder(config: Config, folder: RunFolder, shelf: Shelf) -> Origin:
@@ -95,6 +99,13 @@ def _start_rollouts(job: Job, ranks: Ranks, folder: RunFolder, model: Path) -> A
         controller = start_actors(config, job.architecture, spec, places)
     ranks.barrier()
     return controller
+
+
+def _end_episodes(controller: Any, seconds: float) -> None:
+    """Sandboxes that are elsewhere would outlive the run. An error here must not hide the run's own."""
+    import ray
+
+    ray.wait([controller.close.remote()], timeout=seconds)
 
 
 def _train(job: Job, ranks: Ranks, folder: RunFolder, monitor: Monitor, shelf: Shelf, origin: Origin) -> None:

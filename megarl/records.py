@@ -22,6 +22,7 @@ class Trajectory:
     truncated: bool
     reward: float
     advantage: float = 0.0
+    branch: int = 0  # above 0, it is a further sequence of the episode that the last 0 began
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,15 @@ class Group:
     epoch: int
     prompt_text: str
     trajectories: list[Trajectory]
+
+    def episodes(self) -> list[list[Trajectory]]:
+        """Each has one reward and one advantage. Only an agent's can have several trajectories."""
+        episodes: list[list[Trajectory]] = []
+        for trajectory in self.trajectories:
+            if not trajectory.branch:
+                episodes.append([])
+            episodes[-1].append(trajectory)
+        return episodes
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,7 @@ class Microbatch:
     advantages: NDArray[np.float32]  # [T]
     ages: NDArray[np.int32]  # [T], versions between the one that sampled it and the one being trained
     routes: NDArray[np.integer[Any]] | None  # [T, this stage's MoE layers, top-k]
+    episode_tokens: NDArray[np.int32]  # [sequences], loss tokens in the whole episode that each is part of
 
 
 @dataclass(frozen=True)
@@ -58,7 +69,7 @@ class Update:
     microbatches: list[Microbatch]
     tokens: int  # positions, with or without loss
     loss_tokens: int
-    sequences: int  # those with at least one loss token
+    episodes: int
 
 
 @dataclass(frozen=True)

@@ -43,8 +43,9 @@ def overlong_penalty(lengths: Scores, overlong: OverlongConfig, max_new_tokens: 
 
 def with_advantages(group: Group, algorithm: AlgorithmConfig, max_new_tokens: int) -> Group:
     """The group with each trajectory's `advantage` set. Its `reward` stays as it was scored."""
-    rewards = np.array([trajectory.reward for trajectory in group.trajectories], np.float64)
-    lengths = np.array([trajectory.loss_mask.sum() for trajectory in group.trajectories], np.float64)
+    episodes = group.episodes()
+    rewards = np.array([first.reward for first, *_ in episodes], np.float64)
+    lengths = np.array([first.loss_mask.sum() for first, *_ in episodes], np.float64)
     rewards -= overlong_penalty(lengths, algorithm.overlong, max_new_tokens)
     function = ADVANTAGES.get(algorithm.advantage) or import_object(algorithm.advantage)
     advantages = np.asarray(function(rewards.copy()), np.float64)
@@ -53,5 +54,5 @@ def with_advantages(group: Group, algorithm: AlgorithmConfig, max_new_tokens: in
             f"algorithm.advantage: {algorithm.advantage} must give one finite number for each reward, "
             f"but gave {advantages.tolist()} for {rewards.tolist()} (prompt {group.prompt_id!r})"
         )
-    pairs = zip(group.trajectories, advantages.tolist(), strict=True)
-    return replace(group, trajectories=[replace(each, advantage=value) for each, value in pairs])
+    pairs = zip(episodes, advantages.tolist(), strict=True)
+    return replace(group, trajectories=[replace(t, advantage=value) for each, value in pairs for t in each])

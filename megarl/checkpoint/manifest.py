@@ -23,6 +23,7 @@ _SAMPLING_KEYS = (
     *("rollout.max_new_tokens", "rollout.temperature", "learner.max_tokens_per_microbatch"),
     *("data.label_key", "data.system_prompt", "data.prompt_template", "data.chat_template_args"),
     *("reward.function", "reward.by_source", "reward.failure_score"),
+    *("agent.function", "agent.sandbox.command", "agent.sandbox.judge"),
 )
 _MEANINGS = {
     "data.train": "the training prompts have changed, so the record of which were trained no longer fits",

@@ -91,8 +91,9 @@ class CodeConfig(Section):
 
 
 class RewardConfig(Section):
-    function: Rewards
-    """`math`, `code`, `pkg.module:fn`, `file.py:fn` or a URL; or a weighted sum, as `{function: weight}`."""
+    function: Rewards | None
+    """`math`, `code`, `pkg.module:fn`, `file.py:fn` or a URL; or a weighted sum, as `{function: weight}`.
+    An agent that gives its own reward needs none."""
     by_source: dict[str, Rewards] = {}
     """What takes the place of `function` for the rows of each `data_source`."""
     timeout: PositiveFloat = 60.0

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from megarl.config.agent import AgentConfig
 from megarl.config.cluster import ClusterConfig, SlurmConfig
 from megarl.config.data import DataConfig, RewardConfig
 from megarl.config.learner import AlgorithmConfig, LearnerConfig, ModelConfig, OptimizerConfig, ParallelConfig
@@ -39,6 +40,7 @@ class Config(Section):
     model: ModelConfig
     data: DataConfig
     reward: RewardConfig
+    agent: AgentConfig = AgentConfig()
     rollout: RolloutConfig = RolloutConfig()
     filter: FilterConfig = FilterConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()

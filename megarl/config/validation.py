@@ -67,6 +67,8 @@ def _with_defaults(values: dict[Any, Any]) -> dict[Any, Any]:
         # So that a section left empty has its defaults, and a missing one names its required keys.
         if values.get(name) is None and (name in values or info.is_required()):
             values[name] = {}
+    if values.get("agent") and isinstance(values["reward"], dict):
+        values["reward"].setdefault("function", None)
     device = values["run"].get("device") if isinstance(values["run"], dict) else None
     for name, defaults in DEVICE_DEFAULTS.get(str(device), {}).items():
         if isinstance(values.setdefault(name, {}), dict):

@@ -6,7 +6,7 @@ import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +26,9 @@ class Attempt:
     response: str
     tokens: int
     truncated: bool
-    version: int  # of the weights that sampled it
+    version: int | None  # of the weights that sampled it, if anything was sampled
     score: Score
+    transcript: dict[str, Any] = field(default_factory=dict)  # an agent's messages and tools
 
     @property
     def reward(self) -> float:
@@ -100,6 +101,7 @@ def write_trajectories(path: Path, sets: Mapping[str, list[Trial]]) -> None:
                         "response_tokens": attempt.tokens,
                         "truncated": attempt.truncated,
                         "version": attempt.version,
+                        **attempt.transcript,
                     }
                     file.write(json.dumps(line).encode() + b"\n")
 

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from megarl.agents.budget import CreateBudget
 from megarl.config.schema import Config
 from megarl.errors import MegarlError
 from megarl.evaluation.scores import Trial
@@ -16,9 +17,8 @@ from megarl.models import Architecture
 from megarl.processes.network import LOOPBACK, gloo_settings
 from megarl.prompts.mixture import Mixture
 from megarl.records import Endpoint
-from megarl.rewards.scorer import Scorer
 from megarl.rollout.client import Client
-from megarl.rollout.sampler import Sampler
+from megarl.rollout.samplers import start_sampler
 from megarl.rollout.server import Server, ServerSpec
 
 
@@ -102,16 +102,15 @@ async def _sample(
     servers: list[Endpoint],
     step: int,
 ) -> dict[str, list[Trial]]:
-    client, scorer = Client(config.rollout), Scorer(config.reward)
-    try:
-        await scorer.start()
+    async with contextlib.AsyncExitStack() as cleanup:
+        client = Client(config.rollout)
+        cleanup.push_async_callback(client.close)
         client.pool.set_servers(servers)
         client.pool.resume(step)
-        sampler = Sampler(config, architecture, model, client, scorer)
+        budget = CreateBudget(config.agent.sandbox)
+        sampler = await start_sampler(config, architecture, model, client, budget.reserve)
+        cleanup.push_async_callback(sampler.close)
         return {
             name: await sampler.evaluate({row: prompts[row] for row in range(len(prompts))})
             for name, prompts in sets.items()
         }
-    finally:
-        await client.close()
-        await scorer.close()

@@ -12,7 +12,7 @@ from pathlib import Path
 from megarl.errors import MegarlError
 
 # Raise a version when its example changes: runs that began on the old one must still find it.
-_VERSIONS = {"tiny": 1, "ages": 1}
+_VERSIONS = {"tiny": 1, "ages": 1, "drawers": 1}
 
 
 def example_folder(name: str) -> Path:

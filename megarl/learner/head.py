@@ -38,7 +38,7 @@ class Head:
         """This rank's scaled share of the update's loss. `first`: it is the first update of its step."""
         targets, algorithm = inputs.targets, self.config.algorithm
         hidden, weight = self._operands(targets, **outputs)
-        policy, weights = policy_loss(algorithm), scale.token_weights(targets.sequence_length)
+        policy, weights = policy_loss(algorithm), scale.token_weights(targets.episode_length)
         whole_sequences = getattr(policy, "sequence_level", False)
         mean = partial(_sequence_mean, inputs) if whole_sequences else _no_sequence_mean
         counted = parallel_state.get_tensor_model_parallel_rank() == 0

@@ -41,6 +41,7 @@ class Targets:
     ids: Tensor
     sequence: Tensor
     sequence_length: Tensor  # the loss tokens in its sequence, on all ranks
+    episode_length: Tensor  # and those in its episode
     advantage: Tensor
     fresh: Tensor  # sampled by the weights that the step starts from
     rollout: Tensor  # this and the next two are logprobs
@@ -115,6 +116,7 @@ def _targets(microbatch: Microbatch, placement: Placement, held: Indices, device
         ids=_tensor(microbatch.targets[source], device),
         sequence=_tensor(sequence, device),
         sequence_length=_tensor(np.bincount(placement.sequence[trained])[sequence], device),
+        episode_length=_tensor(microbatch.episode_tokens[sequence].astype(np.int64), device),
         advantage=_tensor(microbatch.advantages[source], device),
         fresh=_tensor(microbatch.ages[source] == 0, device),
         rollout=_tensor(microbatch.logprobs[source], device),

@@ -39,10 +39,10 @@ class LossScale:
     update: Update
     scale: float  # the scaler's
 
-    def token_weights(self, sequence_lengths: Tensor) -> Tensor:
-        """For loss tokens whose sequences have so many of them, the factors on their losses: [R] each."""
-        counts = self.update.loss_tokens, self.update.sequences, self.config.rollout.max_new_tokens
-        divisors = denominators(self.config.algorithm.aggregation, sequence_lengths, *counts)
+    def token_weights(self, episode_lengths: Tensor) -> Tensor:
+        """For loss tokens whose episodes have so many of them, the factors on their losses: [R] each."""
+        counts = self.update.loss_tokens, self.update.episodes, self.config.rollout.max_new_tokens
+        divisors = denominators(self.config.algorithm.aggregation, episode_lengths, *counts)
         return (self.scale / divisors.double()).float()
 
     @property

@@ -64,6 +64,7 @@ def write_dump(path: Path, groups: list[Group]) -> None:
                     "reward": t.reward,
                     "advantage": t.advantage,
                     "text": t.text,
+                    "branch": t.branch,
                 }
                 file.write(json.dumps(line) + "\n")
 

@@ -37,6 +37,9 @@ def show_plan(plan: Plan, job: Job) -> None:
     console.print("Memory of one learner rank (activations are an estimate)")
     console.print(table)
 
+    if config.agent.enabled:
+        console.print(f"\nPrompts    {plan.prompts:,}, from which the agent makes its own messages")
+        return
     too_long = f"{plan.prompts_too_long:,} of {plan.prompts_measured:,} measured are too long"
     console.print(f"\nPrompts    {plan.prompts:,}; {too_long}. The first, as the model sees it:")
     console.print(printable(plan.example_prompt, keep="\n"), style="cyan")

@@ -64,6 +64,8 @@ def _read_prompts(job: Job, plan: Plan) -> None:
     config = job.config
     prompts = training_prompts(config.data)
     plan.prompts = len(prompts)
+    if config.agent.enabled:  # it makes its own messages
+        return
     model = resolve_model(config.model.path, weights=False)
     tokenizer = Tokenizer(model, job.architecture.vocab_size, config.data)
     rows = range(0, len(prompts), -(-len(prompts) // _SAMPLED_PROMPTS))

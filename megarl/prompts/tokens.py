@@ -1,6 +1,7 @@
 """Between text and the model's token ids."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,16 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(folder)
+            self.pretrained = AutoTokenizer.from_pretrained(folder)
         except Exception as error:
             raise MegarlError(f"cannot load the tokenizer in {folder}: {error}") from error
-        self._vocab_size, self._data = vocab_size, data
-        self.stop_ids = _stop_ids(folder) | {self._tokenizer.eos_token_id} - {None}
+        self.vocab_size, self._data = vocab_size, data
+        self.stop_ids = _stop_ids(folder) | {self.pretrained.eos_token_id} - {None}
 
     def templated(self, prompt: Prompt) -> str:
         """The text that the model is given."""
         messages = self._messages(prompt)
-        if self._tokenizer.chat_template:
+        if self.pretrained.chat_template:
             return self._apply_template(prompt, messages)
         if [message["role"] for message in messages] == ["user"] and type(messages[0]["content"]) is str:
             return messages[0]["content"]
@@ -34,19 +35,26 @@ class Tokenizer:
         )
 
     def encode(self, prompt: Prompt) -> list[int]:
-        templated, text = bool(self._tokenizer.chat_template), self.templated(prompt)
+        templated, text = bool(self.pretrained.chat_template), self.templated(prompt)
         # A template writes its own special tokens; adding them again would double the first.
-        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=not templated)
+        ids: list[int] = self.pretrained.encode(text, add_special_tokens=not templated)
         if not ids:
             raise MegarlError(f"prompt {prompt.id!r} has no tokens; is the model's tokenizer complete?")
-        if max(ids) >= self._vocab_size:  # it would kill the server
+        if max(ids) >= self.vocab_size:  # it would kill the server
             raise MegarlError(
-                f"prompt {prompt.id!r} has token {max(ids)}, but the model has only {self._vocab_size} tokens"
+                f"prompt {prompt.id!r} has token {max(ids)}, but the model has only {self.vocab_size} tokens"
             )
         return ids
 
+    def render(self, messages: list[dict[str, Any]], tools: Sequence[dict[str, Any]] = ()) -> str:
+        """Raises whatever the template does."""
+        options = {"add_generation_prompt": True, **self._data.chat_template_args, "tokenize": False}
+        return str(
+            self.pretrained.apply_chat_template(messages, **options | ({"tools": tools} if tools else {}))
+        )
+
     def decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=True))
+        return str(self.pretrained.decode(ids, skip_special_tokens=True))
 
     def _messages(self, prompt: Prompt) -> list[dict[str, Any]]:
         content, data = prompt.content, self._data
@@ -61,9 +69,8 @@ class Tokenizer:
         return messages
 
     def _apply_template(self, prompt: Prompt, messages: list[dict[str, Any]]) -> str:
-        options = {"add_generation_prompt": True, **self._data.chat_template_args, "tokenize": False}
         try:
-            return str(self._tokenizer.apply_chat_template(messages, **options))
+            return self.render(messages)
         except Exception as error:
             raise MegarlError(f"the chat template refuses prompt {prompt.id!r}: {error}") from error
 

@@ -20,8 +20,8 @@ def function_names(config: RewardConfig) -> list[str]:
     return list(dict.fromkeys(name for choice in choices for name in weights_of(choice)))
 
 
-def weights_of(choice: str | dict[str, float]) -> dict[str, float]:
-    return {choice: 1.0} if isinstance(choice, str) else choice
+def weights_of(choice: str | dict[str, float] | None) -> dict[str, float]:
+    return {choice: 1.0} if isinstance(choice, str) else choice or {}
 
 
 def choice_for(config: RewardConfig, row: dict[str, Any]) -> dict[str, float]:
@@ -51,17 +51,17 @@ def call(function: UserFunction, answer: Answer) -> Score:
     """A plain function runs with no event loop about, so that it may start its own."""
     try:
         value = function(answer)
-        return _score(asyncio.run(_awaited(value)) if inspect.isawaitable(value) else value)
+        return as_score(asyncio.run(_awaited(value)) if inspect.isawaitable(value) else value)
     except (Exception, SystemExit) as error:
-        return _failure(error)
+        return failure(error)
 
 
 async def call_async(function: UserFunction, answer: Answer, seconds: float) -> Score:
     try:
         async with asyncio.timeout(seconds) as deadline:
-            return _score(await function(answer))
+            return as_score(await function(answer))
     except (Exception, SystemExit, asyncio.CancelledError) as error:
-        return timed_out(seconds) if deadline.expired() else _failure(error)
+        return timed_out(seconds) if deadline.expired() else failure(error)
 
 
 def timed_out(seconds: float) -> Score:
@@ -72,7 +72,7 @@ async def _awaited(value: Any) -> Any:
     return await value
 
 
-def _score(returned: Any) -> Score:
+def as_score(returned: Any) -> Score:
     if isinstance(returned, Score):
         return returned
     value = returned[0] if isinstance(returned, list) and len(returned) == 1 else returned
@@ -86,7 +86,7 @@ def _score(returned: Any) -> Score:
     return Score(None, NAN, f"returned {returned!r:.80}, which is not finite")
 
 
-def _failure(error: BaseException) -> Score:
+def failure(error: BaseException) -> Score:
     if isinstance(error, MemoryError):
         return Score(None, MEMORY, "ran out of memory (reward.memory_mb)")
     if isinstance(error, MegarlError):

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 OK, TIMEOUT, ERROR, MEMORY, NAN = "ok", "timeout", "error", "memory", "nan"
-FAILURES = (TIMEOUT, ERROR, MEMORY, NAN)
+INFRASTRUCTURE = "infrastructure"  # an agent's sandbox or judge failed, which says nothing about the policy
+FAILURES = (TIMEOUT, ERROR, MEMORY, NAN, INFRASTRUCTURE)
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,10 @@ class _WorkerActor(Worker):
         self, log: Path, directory: Path, config: Config, architecture: Architecture, model: Path
     ) -> None:
         _settle(log, directory)
-        super().__init__(config, architecture, model, RayStore())
+        super().__init__(config, architecture, model, RayStore(), self._ask_controller)
+
+    async def _ask_controller(self) -> float:
+        return float(await ray.get_actor(CONTROLLER).reserve_sandbox.remote())
 
 
 class _ControllerActor(Controller):

@@ -19,7 +19,7 @@ class UpdatePlan:
     microbatches: list[list[Place]]
     tokens: int
     loss_tokens: int
-    sequences: int
+    episodes: int
 
 
 def plan_step(entries: Sequence[Entry], layout: BatchLayout) -> list[list[UpdatePlan]]:
@@ -38,7 +38,7 @@ def _plan_update(entries: Sequence[Entry], groups: range, layout: BatchLayout) -
     bins.sort(key=lambda items: -sum(sizes[i] for i in items))
     # Dealt back and forth, so that ranks have like totals, and like work at each collective.
     rounds = [r[:: (-1) ** n] for n, r in enumerate(itertools.batched(bins, layout.data_ranks))]
-    counts = sum(lengths), sum(loss_tokens), sum(n > 0 for n in loss_tokens)
+    counts = sum(lengths), sum(loss_tokens), sum(len(entries[g].rewards) for g in groups)
     return [
         UpdatePlan([[places[i] for i in items] for items in mine], *counts)
         for mine in zip(*rounds, strict=True)

@@ -16,7 +16,7 @@ class Entry:
     oldest_version: int
     lengths: list[int]  # of each trajectory, in positions: one fewer than its tokens
     loss_tokens: list[int]
-    rewards: list[float]
+    rewards: list[float]  # of each episode
     truncated: int = 0
 
 

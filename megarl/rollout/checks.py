@@ -2,6 +2,7 @@
 
 import math
 
+from megarl.agents.checks import agent_problems
 from megarl.config.rollout import RolloutConfig
 from megarl.config.schema import Config
 from megarl.errors import MegarlError
@@ -31,21 +32,26 @@ def replays_routes(rollout: RolloutConfig, architecture: Architecture) -> bool:
     return rollout.replay_routes and bool(architecture.moe_layers)
 
 
-def longest_prompt(config: Config, architecture: Architecture, *, training: bool = True) -> tuple[int, str]:
-    """The most tokens that a prompt may have, and what sets that limit."""
+def longest_sequence(config: Config, architecture: Architecture, *, training: bool) -> tuple[int, str]:
+    """The most tokens that a prompt and its response may have together, and what sets that limit."""
     capacity, context = config.learner.max_tokens_per_microbatch, architecture.max_positions
     positions = capacity - capacity % math.lcm(sequence_multiple(config.parallel), config.parallel.tp)
-    response = config.rollout.max_new_tokens if training else held_out_tokens(config)
     limits = [(context - _CONTEXT_MARGIN, f"the model's context ({context})")]
     if training:
         limits.append((positions + 1, f"learner.max_tokens_per_microbatch ({capacity})"))
-        if most := config.data.max_prompt_tokens:
-            limits.append((most + response, "data.max_prompt_tokens"))
     for flag, value in config.rollout.servers.args.items():
         if _flag_name(flag) in ("context_length", "max_total_tokens") and isinstance(value, int):
             limits.append((value - _CONTEXT_MARGIN, f"rollout.servers.args.{flag} ({value})"))
-    length, name = min(limits)
-    return length - response, name
+    return min(limits)
+
+
+def longest_prompt(config: Config, architecture: Architecture, *, training: bool = True) -> tuple[int, str]:
+    """The most tokens that a prompt may have, and what sets that limit."""
+    length, name = longest_sequence(config, architecture, training=training)
+    limits = [(length - (config.rollout.max_new_tokens if training else held_out_tokens(config)), name)]
+    if training and config.data.max_prompt_tokens:
+        limits.append((config.data.max_prompt_tokens, "data.max_prompt_tokens"))
+    return min(limits)
 
 
 def held_out_tokens(config: Config) -> int:
@@ -70,6 +76,7 @@ def rollout_problems(config: Config, architecture: Architecture | None) -> list[
 
 def user_code_problems(config: Config, files: list[PromptFile]) -> list[str]:
     problems = reward_problems(config.reward, files) + tracker_problems(config.monitor)
+    problems += agent_problems(config, files)
     for key, path in (("filter.function", config.filter.function), ("rollout.buffer", config.rollout.buffer)):
         try:
             if path is not None and not callable(import_object(path)):
@@ -82,12 +89,12 @@ def user_code_problems(config: Config, files: list[PromptFile]) -> list[str]:
 def _model_problems(config: Config, architecture: Architecture) -> list[str]:
     rollout, servers, problems = config.rollout, config.rollout.servers, []
     room, limit = longest_prompt(config, architecture)
-    if room < 1:
+    if room < 1 and not config.agent.enabled:  # an agent's reply is cut to what room there is
         problems.append(
             f"rollout.max_new_tokens ({rollout.max_new_tokens}) leaves no room for a prompt in {limit}"
         )
     room, limit = longest_prompt(config, architecture, training=False)
-    if room < 1 and config.eval.max_new_tokens:
+    if room < 1 and config.eval.max_new_tokens and not config.agent.enabled:
         problems.append(f"eval.max_new_tokens leaves no room for a prompt in {limit}")
     if servers.ep > 1 and (not architecture.moe_layers or architecture.num_experts % servers.ep):
         experts = architecture.num_experts if architecture.moe_layers else "no"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from megarl.agents.budget import CreateBudget
 from megarl.config.schema import Config
 from megarl.evaluation.scores import Evaluation, Trial, summarise, write_trajectories
 from megarl.importing import import_object
@@ -43,6 +44,7 @@ class Controller:
         self._batches: list[list[Any]] = []  # references, [data rank][stage]
         self._counted = Counter[str]()
         self._workers_started = asyncio.Event()
+        self._budget = CreateBudget(config.agent.sandbox)
 
     async def start(self) -> None:
         """Read the prompts, and start the workers and the servers in the background."""
@@ -144,6 +146,15 @@ class Controller:
 
     async def restore(self, folder: Path, keep_samples: bool) -> None:
         self.collector.restore(folder, keep_samples=keep_samples)
+
+    async def reserve_sandbox(self) -> float:
+        return await self._budget.reserve()
+
+    async def close(self) -> None:
+        """End the episodes that are under way, so that their sandboxes are deleted."""
+        await self.collector.close()
+        if self._workers_started.is_set():
+            await together(worker.close() for worker in self._workers)
 
     async def _start_workers(self) -> None:
         await together(worker.start() for worker in self._workers)

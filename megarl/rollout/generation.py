@@ -56,6 +56,7 @@ class Generation:
     versions: list[int] = field(default_factory=list)
     routes: list[np.ndarray] = field(default_factory=list)  # one block of rows from each reply
     stopped: bool = False
+    known_rows: int = 0  # of routes, which an earlier turn of its episode has
 
     def finished(self, sampling: Sampling) -> bool:
         return self.stopped or len(self.tokens) >= sampling.max_new_tokens
@@ -77,7 +78,7 @@ class Generation:
         }
         if sampling.routes:
             # Earlier rows are kept: they belong with the logprobs that older weights gave.
-            body |= {"return_routed_experts": True, "routed_experts_start_len": sum(map(len, self.routes))}
+            body |= {"return_routed_experts": True, "routed_experts_start_len": self._rows}
         return body
 
     def extend(self, reply: dict[str, Any], sampling: Sampling) -> None:
@@ -93,13 +94,24 @@ class Generation:
             raise MegarlError(f"a server generated with weights that megarl did not send ({version!r})")
         if sampling.routes:
             # The last token has no row, since it has not been an input yet.
-            rows = len(self.prompt) + len(self.tokens) + len(tokens) - 1 - sum(map(len, self.routes))
+            rows = len(self.prompt) + len(self.tokens) + len(tokens) - 1 - self._rows
             self.routes.append(sampling.routes.decode(meta.get("routed_experts"), rows))
         self.tokens += tokens
         self.logprobs += logprobs
         self.versions += [int(version)] * len(tokens)
         # A request that is aborted just as it samples a stop token is reported as aborted.
         self.stopped = meta["finish_reason"]["type"] == "stop" or tokens[-1] in sampling.stop_ids
+
+    def stop_after(self, count: int) -> None:
+        """Forget the tokens beyond so many."""
+        del self.tokens[count:], self.logprobs[count:], self.versions[count:]
+        if self.routes:
+            self.routes = [np.concatenate(self.routes)[: len(self.prompt) + count - 1 - self.known_rows]]
+        self.stopped = True
+
+    @property
+    def _rows(self) -> int:
+        return self.known_rows + sum(map(len, self.routes))
 
     def trajectory(self, text: str, reward: float) -> Trajectory:
         masked = [0] * len(self.prompt)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from megarl.records import Batch, Group, Microbatch, Trajectory, Update
-from megarl.rollout.batching import UpdatePlan
+from megarl.rollout.batching import Place, UpdatePlan
 
 
 def pack(
@@ -17,16 +17,28 @@ def pack(
     version: int,
 ) -> Batch:
     """For the stage that holds these MoE `layers` and trains `version`. `top_k` is None without replay."""
+    totals = {number: _episode_tokens(group) for number, group in groups.items()}
 
-    def update(plan: UpdatePlan) -> Update:
-        members = [[groups[g].trajectories[t] for g, t in places] for places in plan.microbatches]
-        microbatches = [_microbatch(trajectories, list(layers), top_k, version) for trajectories in members]
-        return Update(microbatches, plan.tokens, plan.loss_tokens, plan.sequences)
+    def microbatch(places: list[Place]) -> Microbatch:
+        members = [groups[g].trajectories[t] for g, t in places]
+        return _microbatch(members, [totals[g][t] for g, t in places], list(layers), top_k, version)
 
-    return Batch([update(plan) for plan in plans])
+    return Batch(
+        [Update(list(map(microbatch, p.microbatches)), p.tokens, p.loss_tokens, p.episodes) for p in plans]
+    )
 
 
-def _microbatch(members: list[Trajectory], layers: list[int], top_k: int | None, version: int) -> Microbatch:
+def _episode_tokens(group: Group) -> list[int]:
+    """For each trajectory, the loss tokens of its whole episode."""
+    totals = []
+    for episode in group.episodes():
+        totals += [sum(int(t.loss_mask.sum()) for t in episode)] * len(episode)
+    return totals
+
+
+def _microbatch(
+    members: list[Trajectory], episode_tokens: list[int], layers: list[int], top_k: int | None, version: int
+) -> Microbatch:
     lengths = np.array([len(t.tokens) - 1 for t in members], np.int32)
     loss_mask = _join((t.loss_mask[1:] for t in members), np.bool_)
     routes = None
@@ -42,6 +54,7 @@ def _microbatch(members: list[Trajectory], layers: list[int], top_k: int | None,
         advantages=np.repeat(np.array([t.advantage for t in members], np.float32), lengths) * loss_mask,
         ages=(version - _join((t.versions[1:] for t in members), np.int32)) * loss_mask,
         routes=routes,
+        episode_tokens=np.array(episode_tokens, np.int32),
     )
 
 

@@ -16,6 +16,7 @@ class Lane:
     priority: tuple[int, ...] = ()  # after a hold, the lowest goes first
     server: Endpoint | None = None
     version: int = -1
+    stays: bool = False  # on its server over weight updates too
 
 
 class ServerPool:
@@ -56,7 +57,8 @@ class ServerPool:
             self._waiting.append((lane, turn := asyncio.Event()))
             await turn.wait()
         # New weights empty every cache, so a lane is then free to move.
-        if lane.server not in self._servers or lane.server == avoid or lane.version != self._version:
+        free = lane.version != self._version and not lane.stays
+        if lane.server not in self._servers or lane.server == avoid or free:
             lane.server = min(self._servers, key=lambda server: (server == avoid, self.busy[server]))
             lane.version = self._version
         server = lane.server

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Coroutine, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from megarl.config.schema import Config
 from megarl.evaluation.scores import Attempt, Trial
@@ -15,9 +15,9 @@ from megarl.models import Architecture
 from megarl.prompts.files import Prompt
 from megarl.prompts.order import sample_seed
 from megarl.prompts.tokens import Tokenizer
-from megarl.records import Group
+from megarl.records import Group, Trajectory
 from megarl.rewards.scorer import Scorer
-from megarl.rewards.scores import OK, Answer, Score
+from megarl.rewards.scores import INFRASTRUCTURE, OK, Answer, Score
 from megarl.rollout.checks import held_out_tokens, longest_prompt, replays_routes
 from megarl.rollout.client import Client, Rejected
 from megarl.rollout.generation import Generation, RouteFormat, Sampling
@@ -33,6 +33,11 @@ class TooLong(Exception):
 
 class Unscored(Exception):
     """Too few of a group's responses have a reward to compare them."""
+
+
+class Response(NamedTuple):
+    attempt: Attempt
+    sequences: list[Trajectory]  # with no reward yet; none in an evaluation
 
 
 class Sampler:
@@ -52,27 +57,36 @@ class Sampler:
             routes if replays_routes(config.rollout, architecture) else None,
         )
 
+    async def start(self) -> None:
+        await self._scorer.start()
+
+    async def close(self) -> None:
+        await self._scorer.close()
+
+    def take_notices(self) -> list[str]:
+        return self._scorer.notices.take()
+
     def begin(self, prompt: Prompt, seeds: Iterable[int]) -> list[Generation]:
-        ids = self._tokenizer.encode(prompt)
-        if len(ids) > self._longest:
+        ids = self._encode(prompt)
+        if ids and len(ids) > self._longest:
             room = f"{self._limited_by} leaves {self._longest} beside rollout.max_new_tokens"
             raise TooLong(f"prompt {prompt.id!r} has {len(ids)} tokens, and {room}")
         return [Generation(ids, seed) for seed in seeds]
 
     async def finish(self, prompt: Prompt, epoch: int, generations: list[Generation], lane: Lane) -> Group:
         """A response that could not be scored gets `reward.failure_score`, or else is left out."""
-        outcomes = await together(self._sample(prompt, one, self.training, lane) for one in generations)
-        trajectories, detail = [], ""
-        for generation, (text, score) in zip(generations, outcomes, strict=True):
-            self.counts.update(["scored", score.status])
-            reward = score.value if score.status == OK else self._config.reward.failure_score
-            if reward is None:
-                detail = score.detail
+        responses = await together(self._respond(prompt, one, self.training, lane) for one in generations)
+        kept, detail = [], ""
+        for attempt, sequences in responses:
+            self.counts.update(["scored", attempt.score.status])
+            if sequences and (reward := self._reward(attempt.score)) is not None:
+                kept.append([replace(sequence, reward=reward) for sequence in sequences])
             else:
-                trajectories.append(generation.trajectory(text, reward))
-        if len(trajectories) < min(2, len(generations)):
+                detail = attempt.score.detail
+        if len(kept) < min(2, len(generations)):
             raise Unscored(detail)
-        return Group(prompt.id, epoch, self._tokenizer.decode(generations[0].prompt), trajectories)
+        text = self._shown(prompt, generations[0].prompt)
+        return Group(prompt.id, epoch, text, [sequence for sequences in kept for sequence in sequences])
 
     async def evaluate(self, prompts: dict[int, Prompt]) -> list[Trial]:
         """`prompts` are by row number, which decides their seeds."""
@@ -87,27 +101,34 @@ class Sampler:
         requests = _HELD_OUT_REQUESTS * config.rollout.servers.count / config.rollout.workers
         turn = asyncio.Semaphore(math.ceil(requests / samples))
 
-        async def attempt(prompt: Prompt, generation: Generation, lane: Lane) -> Attempt:
-            text, score = await self._sample(prompt, generation, sampling, lane)
-            return Attempt(
-                text, len(generation.tokens), not generation.stopped, generation.versions[0], score
-            )
-
         async def trial(row: int, prompt: Prompt) -> Trial:
             async with turn:
-                ids, lane, attempts = self._tokenizer.encode(prompt), Lane(), []
+                ids, lane, responses = self._encode(prompt), Lane(), []
                 seeds = [sample_seed(config.run.seed, _HELD_OUT_EPOCH, row, n) for n in range(samples)]
-                if len(ids) <= longest:
+                if not ids or len(ids) <= longest:
                     with contextlib.suppress(Rejected):  # the server's own limit on length
-                        attempts = await together(attempt(prompt, Generation(ids, s), lane) for s in seeds)
-            source = prompt.row.get("data_source")
-            return Trial(prompt.id, self._tokenizer.decode(ids), prompt.label, source, attempts)
+                        responses = await together(
+                            self._respond(prompt, Generation(ids, seed), sampling, lane) for seed in seeds
+                        )
+            source, attempts = prompt.row.get("data_source"), [response.attempt for response in responses]
+            return Trial(prompt.id, self._shown(prompt, ids), prompt.label, source, attempts)
 
         return await together(trial(row, prompt) for row, prompt in prompts.items())
 
-    async def _sample(
+    def _encode(self, prompt: Prompt) -> list[int]:
+        return self._tokenizer.encode(prompt)
+
+    def _shown(self, prompt: Prompt, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids)
+
+    def _reward(self, score: Score) -> float | None:
+        if score.status in (OK, INFRASTRUCTURE):
+            return score.value
+        return self._config.reward.failure_score
+
+    async def _respond(
         self, prompt: Prompt, generation: Generation, sampling: Sampling, lane: Lane
-    ) -> tuple[str, Score]:
+    ) -> Response:
         await self._client.complete(generation, sampling, lane)
         text = self._tokenizer.decode(generation.tokens)
         answer = Answer(
@@ -120,7 +141,9 @@ class Sampler:
             prompt_ids=generation.prompt,
             response_ids=generation.tokens,
         )
-        return text, await self._scorer.score(answer)
+        score = await self._scorer.score(answer)
+        attempt = Attempt(text, len(generation.tokens), not generation.stopped, generation.versions[0], score)
+        return Response(attempt, [generation.trajectory(text, 0.0)] if sampling is self.training else [])
 
 
 async def together[T](calls: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

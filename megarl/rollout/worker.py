@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+from megarl.agents.sandboxed import Reserve
 from megarl.algorithms.advantages import with_advantages
 from megarl.config.schema import Config
 from megarl.evaluation.scores import Trial
@@ -18,14 +19,14 @@ from megarl.prompts.files import Prompt
 from megarl.prompts.ledger import Draw
 from megarl.prompts.order import sample_seed
 from megarl.records import BatchLayout, Endpoint, Group
-from megarl.rewards.scorer import Scorer
 from megarl.rollout.batching import UpdatePlan
 from megarl.rollout.buffer import Entry
 from megarl.rollout.client import Client, Rejected
 from megarl.rollout.generation import Generation
 from megarl.rollout.packing import pack
 from megarl.rollout.pool import Lane
-from megarl.rollout.sampler import Sampler, TooLong, Unscored, together
+from megarl.rollout.sampler import TooLong, Unscored, together
+from megarl.rollout.samplers import start_sampler
 from megarl.rollout.saved import read_samples, write_samples
 from megarl.rollout.schedule import TOO_LONG, Drop
 
@@ -41,20 +42,24 @@ class Store(Protocol):
 class Worker:
     """Every method is async, so that the controller calls a local worker and a remote one alike."""
 
-    def __init__(self, config: Config, architecture: Architecture, model: Path, store: Store) -> None:
+    def __init__(
+        self, config: Config, architecture: Architecture, model: Path, store: Store, reserve: Reserve
+    ) -> None:
+        self._reserve = reserve
         self._config, self._architecture, self._model, self._store = config, architecture, model, store
         self._unfinished: dict[Draw, list[Generation]] = {}
 
     async def start(self) -> None:
-        self._client, self._scorer = Client(self._config.rollout), Scorer(self._config.reward)
-        await self._scorer.start()
-        self._sampler = Sampler(self._config, self._architecture, self._model, self._client, self._scorer)
+        config, self._client = self._config, Client(self._config.rollout)
+        self._sampler = await start_sampler(
+            config, self._architecture, self._model, self._client, self._reserve
+        )
         own = self._config.filter.function
         self._own_filter: Callable[[Group], str | None] = import_object(own) if own else lambda _: None
 
     async def close(self) -> None:
+        await self._sampler.close()
         await self._client.close()
-        await self._scorer.close()
 
     async def hold(self) -> None:
         await self._client.hold()
@@ -70,7 +75,7 @@ class Worker:
         return self._client.counts + self._sampler.counts
 
     async def notices(self) -> list[str]:
-        return self._scorer.take_notices()
+        return self._sampler.take_notices()
 
     async def collect(self, draw: Draw, prompt: Prompt, saved: Path | None) -> Entry | Drop:
         """Generate and score a group, going on from a checkpoint's samples if there are any."""
@@ -82,7 +87,7 @@ class Worker:
             return Drop(draw, "rejected", str(error))
         except Unscored as error:
             return Drop(draw, "reward failed", str(error))
-        rewards = [trajectory.reward for trajectory in group.trajectories]
+        rewards = [first.reward for first, *_ in group.episodes()]
         equal = self._config.filter.equal_rewards and len(set(rewards)) == 1
         if reason := "equal rewards" if equal else self._own_filter(group):
             return Drop(
@@ -157,6 +162,6 @@ def _entry(draw: Draw, group: Group, payload: Any) -> Entry:
         oldest_version=min(int(t.versions[t.loss_mask].min()) for t in members),
         lengths=[len(t.tokens) - 1 for t in members],
         loss_tokens=[int(t.loss_mask[1:].sum()) for t in members],
-        rewards=[t.reward for t in members],
-        truncated=sum(t.truncated for t in members),
+        rewards=[t.reward for t in members if not t.branch],
+        truncated=sum(t.truncated for t in members if not t.branch),
     )

@@ -91,6 +91,7 @@ def pack(trajectories, layers):
         routes=None
         if layers is None
         else np.concatenate([layers[1], *(t.routes[:, layers[0]] for t in trajectories)]),
+        episode_tokens=joined(np.int32, lambda t: [t.loss_mask[1:].sum()]),
     )
 
 

@@ -11,7 +11,7 @@ from megarl.rollout.packing import pack
 
 def entries_of(groups):
     return [
-        Entry(Draw(0, i, i), None, 0, lengths, [n - 1 for n in lengths], [])
+        Entry(Draw(0, i, i), None, 0, lengths, [n - 1 for n in lengths], [0.0] * len(lengths))
         for i, lengths in enumerate(groups)
     ]
 
@@ -53,8 +53,8 @@ def test_every_sequence_is_placed_once_within_the_limits(groups, layout):
             sum(n + -n % layout.sequence_multiple for n in m) <= layout.max_tokens for m in microbatches
         )
         lengths = [n for microbatch in microbatches for n in microbatch]
-        counts = sum(lengths), sum(lengths) - len(lengths), sum(n > 1 for n in lengths)
-        assert {(rank.tokens, rank.loss_tokens, rank.sequences) for rank in update} == {counts}
+        counts = sum(lengths), sum(lengths) - len(lengths), len(lengths)
+        assert {(rank.tokens, rank.loss_tokens, rank.episodes) for rank in update} == {counts}
         placed += [place for rank in update for places in rank.microbatches for place in places]
     assert sorted(placed) == [(g, t) for g, lengths in enumerate(groups) for t in range(len(lengths))]
 

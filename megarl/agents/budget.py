@@ -1,0 +1,23 @@
+"""The rate at which a run creates sandboxes."""
+
+import time
+from collections.abc import Callable
+
+from megarl.config.agent import SandboxConfig
+
+
+class CreateBudget:
+    """A token bucket that may be overdrawn, so that those who wait keep their order."""
+
+    def __init__(self, config: SandboxConfig, clock: Callable[[], float] = time.monotonic) -> None:
+        self._rate, self._burst, self._clock = config.creates_per_second, config.burst, clock
+        self._left, self._counted_at = float(config.burst), clock()
+
+    async def reserve(self) -> float:
+        """Seconds until the caller may create one."""
+        if self._rate is None:
+            return 0.0
+        now = self._clock()
+        self._left = min(self._left + (now - self._counted_at) * self._rate, self._burst) - 1
+        self._counted_at = now
+        return max(-self._left / self._rate, 0.0)

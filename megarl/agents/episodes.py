@@ -1,0 +1,88 @@
+"""The episodes that are under way, each found by its key."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from megarl.agents.protocol import ChatRequest, Message, Reply
+from megarl.agents.tools import fingerprint
+from megarl.agents.trace import Trace
+from megarl.rollout.generation import Sampling
+from megarl.rollout.pool import Lane
+
+
+@dataclass
+class Episode:
+    sampling: Sampling
+    longest: int  # tokens in one sequence
+    seed: int
+    lane: Lane
+    trace: Trace | None  # None in an evaluation
+    key: str = field(default_factory=lambda: secrets.token_hex(32), repr=False)
+    expires: float = float("inf")
+    requests: int = 0
+    size: int = 0  # tokens in all its sequences
+    pending: set[asyncio.Task[Reply]] = field(default_factory=set)
+    calls: dict[Hashable, str] = field(default_factory=dict)  # the sampled text of each reply with tool calls
+    fault: Exception | None = None  # of megarl or the servers, which ends the run
+
+    conversations: list[list[Message]] = field(default_factory=list)  # the one last added to comes last
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    sampled_tokens: int = 0
+    truncated: bool = False
+    version: int | None = None
+
+    def note(self, request: ChatRequest, reply: Reply, version: int) -> None:
+        asked = [fingerprint(message) for message in request.messages]
+        others = [c for c in self.conversations if list(map(fingerprint, c)) != asked[: len(c)]]
+        self.conversations = [*others, [*request.messages, reply.message]]
+        self.tools, self.version = request.tools or self.tools, version
+        self.sampled_tokens += reply.completion_tokens
+        self.truncated |= reply.finish_reason == "length"
+
+    @property
+    def last_reply(self) -> str:
+        return (self.conversations[-1][-1]["content"] or "") if self.conversations else ""
+
+    def transcript(self) -> dict[str, Any]:
+        *forks, last = self.conversations or [[]]
+        return {"messages": last, "forks": forks, "tools": self.tools}
+
+    async def settle(self) -> None:
+        """Take no more requests, and finish the turns that a client has left."""
+        self.expires = float("-inf")
+        if self.pending:
+            await asyncio.wait(self.pending)
+
+
+class EpisodeStore:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._episodes: dict[str, Episode] = {}
+        self._clock = clock
+
+    def __len__(self) -> int:
+        return len(self._episodes)
+
+    @contextlib.contextmanager
+    def holding(self, episode: Episode, seconds: float) -> Iterator[None]:
+        """Its key works inside this, and for so many seconds at most."""
+        episode.expires = self._clock() + seconds
+        self._episodes[episode.key] = episode
+        try:
+            yield
+        finally:
+            self._release(episode)
+
+    def find(self, key: str) -> Episode | None:
+        episode = self._episodes.get(key)
+        return episode if episode and self._clock() < episode.expires else None
+
+    def _release(self, episode: Episode) -> None:
+        del self._episodes[episode.key]
+        episode.expires = float("-inf")
+        for turn in episode.pending:
+            turn.cancel()

@@ -1,0 +1,72 @@
+"""Running an agent that is a Python function, in the rollout worker's process."""
+
+import asyncio
+import copy
+import inspect
+import ssl
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import httpx
+import openai
+
+from megarl.agents.loops import Access, timed_out
+from megarl.config.agent import AgentConfig
+from megarl.importing import import_object
+from megarl.prompts.files import Prompt
+from megarl.rewards.function import as_score
+from megarl.rewards.scores import ERROR, Score
+
+
+class FunctionLoop:
+    """Agents have an event loop of their own: one that blocks holds up neither the gateway nor a sync."""
+
+    def __init__(self, config: AgentConfig, base_url: str, model: str) -> None:
+        assert config.function is not None
+        self._function: Callable[..., Any] = import_object(config.function)
+        self._is_async = any(
+            map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__))
+        )
+        self._model, self._seconds = model, config.timeout
+        self._client = {"base_url": base_url, "timeout": None, "max_retries": 0}
+        # A proxy in the environment is not for the gateway, and making a TLS context takes 20 ms.
+        self._http: dict[str, Any] = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
+        self._loop = asyncio.new_event_loop()
+        self._loop.set_default_executor(ThreadPoolExecutor(2 * config.concurrency))
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    async def run(self, prompt: Prompt, access: Access) -> Score | None:
+        try:
+            async with access() as key:
+                call = self._call(key, copy.deepcopy(prompt.row))
+                return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, self._loop))
+        except TimeoutError:
+            return timed_out(self._seconds)
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    async def _call(self, key: str, row: dict[str, Any]) -> Score | None:
+        options: dict[str, Any] = self._client | {"api_key": key}
+        try:
+            if self._is_async:
+                async with httpx.AsyncClient(**self._http) as http:
+                    value = await self._function(
+                        openai.AsyncOpenAI(http_client=http, **options), self._model, row
+                    )
+            else:
+                with httpx.Client(**self._http) as blocking:
+                    client = openai.OpenAI(http_client=blocking, **options)
+                    value = await asyncio.to_thread(self._function, client, self._model, row)
+        except BaseException as error:  # also an exit, and a cancellation that the agent itself let out
+            return Score(None, ERROR, _describe(error))
+        return None if value is None else as_score(value)
+
+
+def _describe(error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((f for f in reversed(frames) if "/site-packages/" not in f.filename), frames[-1])
+    return f"raised {type(error).__name__}: {error!s:.500} ({frame.filename}, line {frame.lineno})"

@@ -1,0 +1,158 @@
+"""Responses that are whole episodes of an agent."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from pathlib import Path
+
+from megarl.agents.episodes import Episode, EpisodeStore
+from megarl.agents.gateway import Gateway
+from megarl.agents.loops import AgentLoop, InfrastructureError
+from megarl.agents.sandboxed import Reserve, SandboxLoop
+from megarl.agents.trace import Trace
+from megarl.agents.turns import Turns
+from megarl.config.schema import Config
+from megarl.errors import MegarlError
+from megarl.evaluation.scores import Attempt
+from megarl.models import Architecture
+from megarl.prompts.files import Prompt
+from megarl.rewards.failures import Streak
+from megarl.rewards.scorer import Scorer
+from megarl.rewards.scores import ERROR, INFRASTRUCTURE, OK, Answer, Score
+from megarl.rollout.checks import longest_sequence
+from megarl.rollout.client import Client
+from megarl.rollout.generation import Generation, Sampling
+from megarl.rollout.pool import Lane
+from megarl.rollout.sampler import Response, Sampler
+
+FIRST_BACKOFF_SECONDS = 1.0
+
+
+class AgentSampler(Sampler):
+    """A `Generation` gives it a seed and stays empty, so an unfinished episode is in no checkpoint."""
+
+    def __init__(
+        self,
+        config: Config,
+        architecture: Architecture,
+        model: Path,
+        client: Client,
+        scorer: Scorer,
+        reserve: Reserve,
+    ) -> None:
+        super().__init__(config, architecture, model, client, scorer)
+        self.store = EpisodeStore()
+        self._reserve, self._seats = reserve, asyncio.Semaphore(config.agent.concurrency)
+        self._running: set[asyncio.Task[Response]] = set()
+        self._streak, self._last_failure = Streak(), ""
+        turns = Turns(config.agent, self._tokenizer, client, scorer.notices)
+        self._gateway = Gateway(config.agent.gateway, config.model.path, self.store, turns)
+
+    async def start(self) -> None:
+        await super().start()
+        config, url = self._config, await self._gateway.start()
+        self._loop: AgentLoop
+        if config.agent.function:
+            from megarl.agents.function import FunctionLoop  # only this needs `openai`
+
+            self._loop = FunctionLoop(config.agent, url, config.model.path)
+        else:
+            notices = self._scorer.notices
+            self._loop = SandboxLoop(
+                config.agent, config.data, url, config.model.path, self._reserve, notices
+            )
+
+    async def close(self) -> None:
+        """Returns when every sandbox has been deleted."""
+        for task in self._running:
+            task.cancel()
+        await asyncio.gather(*self._running, return_exceptions=True)
+        await self._gateway.close()
+        self._loop.close()
+        await super().close()
+
+    def _encode(self, prompt: Prompt) -> list[int]:
+        """The agent makes its own messages."""
+        return []
+
+    def _shown(self, prompt: Prompt, ids: list[int]) -> str:
+        content = prompt.content
+        return content if isinstance(content, str) else "\n".join(str(m["content"]) for m in content)
+
+    async def _respond(
+        self, prompt: Prompt, generation: Generation, sampling: Sampling, lane: Lane
+    ) -> Response:
+        lane.stays = True
+        self._running.add(task := asyncio.create_task(self._counted(prompt, generation.seed, sampling, lane)))
+        task.add_done_callback(self._running.remove)
+        return await task
+
+    async def _counted(self, prompt: Prompt, seed: int, sampling: Sampling, lane: Lane) -> Response:
+        ticket, failed = next(self._streak.tickets), False
+        try:
+            async with self._seats:
+                episode, score = await self._play(prompt, seed, sampling, lane)
+            response = await self._scored(prompt, episode, score)
+            failed = not episode.sampled_tokens or self._reward(response.attempt.score) is None
+        finally:
+            self._streak.note(ticket, failed)
+        if failed:
+            self._last_failure = response.attempt.score.detail
+        if self._streak.longest >= (limit := self._config.reward.max_failures_in_a_row):
+            raise MegarlError(
+                f"{limit} episodes in a row failed (reward.max_failures_in_a_row): the agent {self._last_failure}"
+            )
+        return response
+
+    async def _play(
+        self, prompt: Prompt, seed: int, sampling: Sampling, lane: Lane
+    ) -> tuple[Episode, Score | None]:
+        training = sampling is self.training
+        longest, _ = longest_sequence(self._config, self._architecture, training=training)
+        for attempt in range(self._config.agent.retries + 1):
+            if attempt:
+                self.counts["retries"] += 1
+                await asyncio.sleep(FIRST_BACKOFF_SECONDS * 2 ** min(attempt - 1, 6))
+            episode = Episode(sampling, longest, seed, lane, Trace() if training else None)
+            try:
+                return episode, await self._loop.run(prompt, functools.partial(self._access, episode))
+            except InfrastructureError as error:
+                failure = Score(None, INFRASTRUCTURE, f"could not be run: {error}")
+            finally:
+                if episode.fault:
+                    raise episode.fault
+        return episode, failure
+
+    @contextlib.asynccontextmanager
+    async def _access(self, episode: Episode) -> AsyncIterator[str]:
+        """Raises `TimeoutError` when the agent's time is up."""
+        with self.store.holding(episode, seconds := self._config.agent.timeout):
+            async with asyncio.timeout(seconds):
+                yield episode.key
+            await episode.settle()
+
+    async def _scored(self, prompt: Prompt, episode: Episode, score: Score | None) -> Response:
+        sequences = episode.trace.sequences(episode.truncated) if episode.trace else []
+        if not episode.sampled_tokens and (score is None or score.status == OK):
+            score = Score(None, ERROR, "ended without any reply from the gateway")
+        if score is None:
+            answer = Answer(
+                prompt.id, prompt.content, episode.last_reply, prompt.label, prompt.row, episode.truncated
+            )
+            score = await self._scorer.score(answer)
+        elif score.status != OK:
+            score = replace(score, detail=f"on prompt {prompt.id!r} {score.detail}")
+            self._scorer.notices.failed("the agent", "agent", score)
+        attempt = Attempt(
+            episode.last_reply,
+            episode.sampled_tokens,
+            episode.truncated,
+            episode.version,
+            score,
+            episode.transcript(),
+        )
+        decode = self._tokenizer.decode
+        shown = [replace(t, text=decode(t.tokens[t.loss_mask.argmax() :].tolist())) for t in sequences]
+        return Response(attempt, shown)

@@ -1,0 +1,95 @@
+"""Tool calls: reading them from a reply, and showing them to the chat template again."""
+
+import functools
+import json
+import secrets
+from collections.abc import Hashable
+from typing import Any
+
+from megarl.agents.protocol import Message
+from megarl.prompts.tokens import Tokenizer
+
+
+def parser_names() -> list[str]:
+    from sglang.srt.function_call.parser_names import TOOL_CALL_PARSER_NAMES
+
+    return list(TOOL_CALL_PARSER_NAMES)
+
+
+class ToolParser:
+    """SGLang's, so that a model is read in training as it will be in service."""
+
+    def __init__(self, name: str | None, tokenizer: Tokenizer) -> None:
+        self._given, self._tokenizer = name, tokenizer.pretrained
+
+    @functools.cached_property
+    def _name(self) -> str:
+        from sglang.srt.parser.template_detection import detect_reasoning_pattern, detect_tool_call_parser
+
+        template = self._tokenizer.get_chat_template(tools=[{}])
+        forced, toggle = detect_reasoning_pattern(template)
+        return self._given or detect_tool_call_parser(template, self._tokenizer, toggle, forced) or "hermes"
+
+    def message(self, text: str, tools: list[dict[str, Any]]) -> Message:
+        """Text in which no call of these tools can be read is left as it is."""
+        from sglang.srt.entrypoints.openai.protocol import Function, Tool
+        from sglang.srt.function_call.function_call_parser import FunctionCallParser
+
+        known = [
+            Tool(
+                function=Function(
+                    name=tool["function"]["name"], parameters=tool["function"].get("parameters")
+                )
+            )
+            for tool in tools
+        ]
+        parser = FunctionCallParser(known, self._name, self._tokenizer)
+        try:
+            content, found = parser.parse_non_stream(text)
+        except Exception:  # parsers raise all kinds of error on what a policy writes
+            content, found = text, []
+        calls = [
+            {
+                "id": f"call_{secrets.token_hex(12)}",
+                "type": "function",
+                "function": {"name": call.name, "arguments": call.parameters},
+            }
+            for call in found
+        ]
+        if not calls:
+            return {"role": "assistant", "content": text}
+        return {"role": "assistant", "content": content or None, "tool_calls": calls}
+
+
+def fingerprint(message: Message) -> Hashable:
+    """Equal for a reply and for an agent's unedited copy of it."""
+    calls = [
+        (
+            call["id"],
+            call["function"]["name"],
+            json.dumps(_opened(call["function"]["arguments"]), sort_keys=True),
+        )
+        for call in message.get("tool_calls", [])
+    ]
+    return message["role"], (message["content"] or "").strip(), *calls
+
+
+def for_template(message: Message, sampled: dict[Hashable, str]) -> Message:
+    """A call that the policy made is shown as it was `sampled`: a template would write its JSON anew."""
+    if "tool_calls" not in message:
+        return message
+    if (text := sampled.get(fingerprint(message))) is not None:
+        return {"role": "assistant", "content": text}
+    calls = [
+        call | {"function": call["function"] | {"arguments": _opened(call["function"]["arguments"])}}
+        for call in message["tool_calls"]
+    ]
+    return message | {"tool_calls": calls}
+
+
+def _opened(arguments: str) -> Any:
+    """Templates expect an object, where the API has its JSON."""
+    try:
+        return json.loads(arguments)
+    except (ValueError, RecursionError):
+        return arguments

@@ -1,0 +1,149 @@
+"""One turn of an episode: from a chat request to token ids, through the servers, and into the trace."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from megarl.agents.episodes import Episode
+from megarl.agents.protocol import ApiError, ChatRequest, Reply
+from megarl.agents.text import Codec, Reader
+from megarl.agents.tools import ToolParser, fingerprint, for_template
+from megarl.agents.trace import Recalled
+from megarl.config.agent import AgentConfig
+from megarl.prompts.tokens import Tokenizer
+from megarl.rewards.failures import Notices
+from megarl.rollout.client import Client, Rejected
+from megarl.rollout.generation import Generation
+
+# The servers see ids alone. So a reply that is streamed, or has stop strings, is asked for in stretches,
+# each as long as all before it, within these bounds. The prefix cache makes going on cheap.
+_SHORTEST_STRETCH, _LONGEST_STRETCH = 8, 128
+
+
+@dataclass(frozen=True)
+class _Context:
+    text: str
+    recalled: Recalled
+    ids: list[int]
+
+
+class Turns:
+    def __init__(self, config: AgentConfig, tokenizer: Tokenizer, client: Client, notices: Notices) -> None:
+        self._config, self._tokenizer, self._client, self._notices = config, tokenizer, client, notices
+        self._codec, self._parser = Codec(tokenizer), ToolParser(config.tool_parser, tokenizer)
+
+    def start(
+        self, episode: Episode, request: ChatRequest, show: Callable[[str], None]
+    ) -> asyncio.Task[Reply]:
+        """The turn belongs to the episode, and goes on if its client leaves.
+
+        Of a streamed one, `show` is given an empty text once the request is accepted, and then the content.
+        """
+        if episode.requests == self._config.max_turns:
+            limit = f"the episode has made {episode.requests} requests (agent.max_turns)"
+            raise ApiError(400, "episode_too_long", limit)
+        self._warn(episode, request)
+        episode.requests += 1
+        seed = int(np.random.SeedSequence([episode.seed, episode.requests]).generate_state(1)[0] >> 1)
+
+        def done(task: asyncio.Task[Reply]) -> None:
+            episode.pending.remove(task)
+            error = None if task.cancelled() else task.exception()
+            if isinstance(error, Exception) and not isinstance(error, ApiError):
+                episode.fault = episode.fault or error
+
+        episode.pending.add(task := asyncio.create_task(self._take(episode, request, seed, show)))
+        task.add_done_callback(done)
+        return task
+
+    async def _take(
+        self, episode: Episode, request: ChatRequest, seed: int, show: Callable[[str], None]
+    ) -> Reply:
+        context = await asyncio.to_thread(self._context, episode, request)
+        most = self._admit(episode, request, context)
+        parent = context.recalled.parent
+        generation = Generation(context.ids, seed, known_rows=parent.end - 1 if parent else 0)
+        reader = Reader(self._codec, context.ids, request.stop, show_special=request.may_call)
+        await self._generate(episode, request, generation, reader, most, show)
+        message = {"role": "assistant", "content": reader.text}
+        if request.may_call:
+            message = await asyncio.to_thread(self._parser.message, reader.text, request.tools)
+
+        # Nothing is awaited from here on, so a turn is stored whole or not at all.
+        reply = Reply(message, "stop" if reader.stopped else "length", len(context.ids), reader.tokens)
+        if "tool_calls" in message:
+            reply = replace(reply, finish_reason="tool_calls")
+            episode.calls[fingerprint(message)] = reader.text
+        if episode.trace:
+            episode.trace.add(context.recalled, context.text, generation, reader.pieces)
+        episode.size += reader.tokens
+        episode.note(request, reply, generation.versions[-1])
+        return reply
+
+    def _context(self, episode: Episode, request: ChatRequest) -> _Context:
+        messages = [for_template(message, episode.calls) for message in request.messages]
+        try:
+            text = self._tokenizer.render(messages, request.tools)
+        except Exception as error:
+            refusal = f"the chat template refuses these messages: {error!s:.500}"
+            raise ApiError(400, "invalid_value", refusal, "messages") from None
+        recalled = episode.trace.recall(text) if episode.trace else Recalled()
+        known = recalled.ids
+        ids = known + self._codec.encode(text[recalled.characters :], continues=bool(known))
+        if not ids:
+            raise ApiError(400, "invalid_value", "the messages make no tokens", "messages")
+        return _Context(text, recalled, ids)
+
+    def _admit(self, episode: Episode, request: ChatRequest, context: _Context) -> int:
+        """The most tokens that the reply may have."""
+        length, parent = len(context.ids), context.recalled.parent
+        if length >= episode.longest:
+            limit = f"the maximum context length is {episode.longest} tokens, and the messages have {length}"
+            raise ApiError(400, "context_length_exceeded", limit, "messages")
+        # A fork trains as a sequence of its own, so all its tokens count again.
+        added = length - (parent.end if parent and episode.trace and episode.trace.is_leaf(parent) else 0)
+        room = self._config.max_tokens - episode.size - added if episode.trace else episode.longest
+        if room < 1:
+            limit = f"the episode would have more than {self._config.max_tokens} tokens (agent.max_tokens)"
+            raise ApiError(400, "episode_too_long", limit)
+        episode.size += added
+        return min(
+            request.max_tokens or room, room, episode.longest - length, episode.sampling.max_new_tokens
+        )
+
+    async def _generate(
+        self,
+        episode: Episode,
+        request: ChatRequest,
+        generation: Generation,
+        reader: Reader,
+        most: int,
+        show: Callable[[str], None],
+    ) -> None:
+        shows, shown = request.stream and not request.may_call, 0  # any text may yet become a tool call
+        if request.stream:
+            show("")
+        while not reader.stopped and not generation.stopped and reader.tokens < most:
+            stretch = min(max(reader.tokens, _SHORTEST_STRETCH), _LONGEST_STRETCH)
+            until = min(reader.tokens + stretch, most) if shows or request.stop else most
+            try:
+                await self._client.complete(
+                    generation, replace(episode.sampling, max_new_tokens=until), episode.lane
+                )
+            except Rejected as error:
+                raise ApiError(400, "context_length_exceeded", f"the server refuses it: {error}") from None
+            reader.read(generation.tokens)
+            if shows and reader.settled > shown:
+                show(reader.text[shown : reader.settled])
+                shown = reader.settled
+        reader.finish()
+        if reader.stopped:
+            generation.stop_after(reader.tokens)
+
+    def _warn(self, episode: Episode, request: ChatRequest) -> None:
+        for name in request.ignored:
+            self._notices.once(f"the agent sets {name!r:.40}, which the gateway ignores")
+        if episode.trace and request.temperature not in (None, episode.sampling.temperature):
+            self._notices.once("the agent sets a temperature, but rollout.temperature is what is used")

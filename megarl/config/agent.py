@@ -1,0 +1,76 @@
+"""The config sections that describe an agent, its gateway and its sandbox."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from megarl.config.section import Section
+
+type Arguments = Annotated[list[str], Field(min_length=1)]
+
+
+class GatewayConfig(Section):
+    host: str = "127.0.0.1"
+    """The address that it listens on. With `0.0.0.0`, agents are given the machine's name."""
+    max_request_mb: PositiveInt = 8
+    """MiB in one request."""
+
+
+class SandboxConfig(Section):
+    command: Arguments | None = None
+    """The agent's program and its arguments. One that is just `"{column}"` becomes the row's value."""
+    setup: list[Arguments] = []
+    """Commands that run before it."""
+    judge: Arguments | None = None
+    """A command that runs after it, and prints the reward as its last line."""
+    files: dict[str, str] = {}
+    """Files and folders that every command may read, as `{path inside: path outside}`."""
+    judge_files: dict[str, str] = {}
+    """The same, for the judge alone."""
+    variables: list[str] = []
+    """The names of environment variables that are passed in."""
+    provider: str = "bubblewrap"
+    """`bubblewrap`, or your own `Provider` class by import path."""
+    options: dict[str, Any] = {}
+    """The provider's arguments. Those of `bubblewrap` are `network` and `memory_mb`."""
+    stage_timeout: PositiveFloat = 600.0
+    """Seconds for each of creating, a set-up command, judging and deleting."""
+    creates_per_second: PositiveFloat | None = 3.0
+    """Over the whole run, retries included. Null is no limit."""
+    burst: PositiveInt = 8
+    """Sandboxes that may be created at once, after a lull."""
+
+    @model_validator(mode="after")
+    def _has_a_command(self) -> Self:
+        if not self.command and (self.setup or self.judge or self.files or self.judge_files):
+            raise ValueError("agent.sandbox.command is required with the sandbox's other commands and files")
+        return self
+
+
+class AgentConfig(Section):
+    function: str | None = None
+    """An agent that runs in the rollout worker: `pkg.module:fn` or `file.py:fn`."""
+    timeout: PositiveFloat = 1800.0
+    """Seconds that the agent may take over one episode."""
+    concurrency: PositiveInt = 256
+    """Episodes that each rollout worker runs at once."""
+    retries: NonNegativeInt = 2
+    """Times that an episode begins again after a failure of infrastructure."""
+    max_turns: PositiveInt = 256
+    """Requests in one episode."""
+    max_tokens: PositiveInt = 1_000_000
+    """Tokens in all of one episode's sequences together."""
+    tool_parser: str | None = None
+    """One of SGLang's tool-call parsers. Null is SGLang's choice for the chat template, or else `hermes`."""
+    gateway: GatewayConfig = GatewayConfig()
+    sandbox: SandboxConfig = SandboxConfig()
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self.function or self.sandbox.command)
+
+    @model_validator(mode="after")
+    def _runs_in_one_place(self) -> Self:
+        if self.function and self.sandbox.command:
+            raise ValueError("set agent.function or agent.sandbox.command, and not both")
+        return self
