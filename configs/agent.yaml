@@ -4,7 +4,7 @@ model: {path: "${example:drawers}/model"}
 data:
   train: ${example:drawers}/train.jsonl
   eval: ${example:drawers}/eval.jsonl
-agent: {function: "${example:drawers}/agent.py:run"}
+agent: {function: "${example:drawers}/agent.py:run", tool_parser: hermes}
 rollout: {prompts_per_step: 12, group_size: 8, max_new_tokens: 1, max_staleness: 0}
 algorithm: {entropy_coef: 0.05}
 optimizer: {lr: 3.0e-3}

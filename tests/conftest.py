@@ -33,3 +33,15 @@ def moe_model(tmp_path_factory):
     from tests.support.models import make_model
 
     return make_model("qwen3_moe", tmp_path_factory.mktemp("moe"), num_hidden_layers=2)
+
+
+@pytest.fixture(scope="session")
+def moe_server(moe_model, tmp_path_factory):
+    """A real server with that model's weights, which stops only at the tokens that a request names."""
+    from tests.support.servers import post, running_server
+
+    logs, never_stops = tmp_path_factory.mktemp("logs"), {"json_model_override_args": {"eos_token_id": []}}
+    with running_server(moe_model, logs, routes=True, args=never_stops) as (_, endpoint):
+        weights = {"model_path": str(moe_model), "load_format": "auto", "weight_version": "0"}
+        post(endpoint, "update_weights_from_disk", **weights)
+        yield endpoint

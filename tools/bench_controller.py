@@ -119,7 +119,7 @@ def main() -> None:
         raylet, address = start_raylet(NodeSpec(LOOPBACK, None, [], False), key, Path(logs, "ray.log"))
         ray.init(address, log_to_driver=False)
         actor = ray.remote(max_concurrency=10_000)(SyntheticWorker)
-        handle = actor.remote(job.config, architecture, Path(job.config.model.path), RayStore())
+        handle = actor.remote(job.config, architecture, Path(job.config.model.path), RayStore(), None)
         asyncio.run(measure(job, cast(Worker, Remote("worker", handle)), small_steps))
         ray.shutdown()
         raylet.stop()

@@ -97,15 +97,15 @@ def _outcome(turn: asyncio.Task[Reply]) -> Reply:
 
 @web.middleware
 async def _errors(
-    http: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+    request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
 ) -> web.StreamResponse:
     try:
-        return await handler(http)
+        return await handler(request)
     except ApiError as error:
         refusal = error
     except web.HTTPRequestEntityTooLarge:
-        limit = f"the request is larger than {http.client_max_size >> 20} MiB (agent.gateway.max_request_mb)"
-        refusal = ApiError(413, "request_too_large", limit)
+        limit = f"{request.client_max_size >> 20} MiB (agent.gateway.max_request_mb)"
+        refusal = ApiError(413, "request_too_large", f"the request is larger than {limit}")
     except web.HTTPClientError as error:
         routes = "the gateway has only POST /v1/chat/completions and GET /v1/models"
         refusal = ApiError(error.status, "unknown_url", routes)

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError,
 type Message = dict[str, Any]
 
 # These fields would constrain sampling, or ask for more than one reply. Only these values are served.
-_ONLY = {
+_ONLY: dict[str, list[Any]] = {
     "n": [1],
     "tool_choice": ["auto", "none"],
     "response_format": [{"type": "text"}],

@@ -11,6 +11,7 @@ from megarl.agents.episodes import Episode, EpisodeStore
 from megarl.agents.gateway import Gateway
 from megarl.agents.loops import AgentLoop, InfrastructureError
 from megarl.agents.sandboxed import Reserve, SandboxLoop
+from megarl.agents.tools import ToolParser
 from megarl.agents.trace import Trace
 from megarl.agents.turns import Turns
 from megarl.config.schema import Config
@@ -47,7 +48,8 @@ class AgentSampler(Sampler):
         self._reserve, self._seats = reserve, asyncio.Semaphore(config.agent.concurrency)
         self._running: set[asyncio.Task[Response]] = set()
         self._streak, self._last_failure = Streak(), ""
-        turns = Turns(config.agent, self._tokenizer, client, scorer.notices)
+        parser = ToolParser(config.agent.tool_parser, self._tokenizer, config.run.device)
+        turns = Turns(config.agent, self._tokenizer, parser, client, scorer.notices)
         self._gateway = Gateway(config.agent.gateway, config.model.path, self.store, turns)
 
     async def start(self) -> None:
@@ -101,9 +103,8 @@ class AgentSampler(Sampler):
         if failed:
             self._last_failure = response.attempt.score.detail
         if self._streak.longest >= (limit := self._config.reward.max_failures_in_a_row):
-            raise MegarlError(
-                f"{limit} episodes in a row failed (reward.max_failures_in_a_row): the agent {self._last_failure}"
-            )
+            streak = f"{limit} episodes in a row failed (reward.max_failures_in_a_row)"
+            raise MegarlError(f"{streak}: the agent {self._last_failure}")
         return response
 
     async def _play(

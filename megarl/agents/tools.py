@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from megarl.agents.protocol import Message
+from megarl.cpu.sglang import hide_native_packages
 from megarl.prompts.tokens import Tokenizer
 
 
@@ -19,16 +20,21 @@ def parser_names() -> list[str]:
 class ToolParser:
     """SGLang's, so that a model is read in training as it will be in service."""
 
-    def __init__(self, name: str | None, tokenizer: Tokenizer) -> None:
-        self._given, self._tokenizer = name, tokenizer.pretrained
+    def __init__(self, name: str | None, tokenizer: Tokenizer, device: str) -> None:
+        self._given, self._tokenizer, self._device = name, tokenizer.pretrained, device
 
     @functools.cached_property
-    def _name(self) -> str:
+    def name(self) -> str:
+        """Found on first use, since that imports most of SGLang."""
+        if self._given:
+            return self._given
+        if self._device == "cpu":
+            hide_native_packages()
         from sglang.srt.parser.template_detection import detect_reasoning_pattern, detect_tool_call_parser
 
         template = self._tokenizer.get_chat_template(tools=[{}])
         forced, toggle = detect_reasoning_pattern(template)
-        return self._given or detect_tool_call_parser(template, self._tokenizer, toggle, forced) or "hermes"
+        return detect_tool_call_parser(template, self._tokenizer, toggle, forced) or "hermes"
 
     def message(self, text: str, tools: list[dict[str, Any]]) -> Message:
         """Text in which no call of these tools can be read is left as it is."""
@@ -43,7 +49,7 @@ class ToolParser:
             )
             for tool in tools
         ]
-        parser = FunctionCallParser(known, self._name, self._tokenizer)
+        parser = FunctionCallParser(known, self.name, self._tokenizer)
         try:
             content, found = parser.parse_non_stream(text)
         except Exception:  # parsers raise all kinds of error on what a policy writes

@@ -30,9 +30,11 @@ class _Context:
 
 
 class Turns:
-    def __init__(self, config: AgentConfig, tokenizer: Tokenizer, client: Client, notices: Notices) -> None:
+    def __init__(
+        self, config: AgentConfig, tokenizer: Tokenizer, parser: ToolParser, client: Client, notices: Notices
+    ) -> None:
         self._config, self._tokenizer, self._client, self._notices = config, tokenizer, client, notices
-        self._codec, self._parser = Codec(tokenizer), ToolParser(config.tool_parser, tokenizer)
+        self._codec, self._parser = Codec(tokenizer), parser
 
     def start(
         self, episode: Episode, request: ChatRequest, show: Callable[[str], None]

@@ -4,6 +4,7 @@ Scheduling, caching, the models, weight loading and HTTP remain SGLang's own. On
 are stood in for.
 """
 
+import functools
 import importlib.abc
 import importlib.machinery
 import multiprocessing
@@ -34,7 +35,7 @@ def install(ranks: int) -> None:
         TORCH_COMPILE_DISABLE="1",
         CUDA_VISIBLE_DEVICES="",
     )
-    _hide_native_packages()
+    hide_native_packages()
     _stand_in_for_kernels()
     # Forked children keep these changes, and need not import SGLang again.
     multiprocessing.set_start_method("fork")
@@ -66,7 +67,9 @@ class _AbsentImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         pass
 
 
-def _hide_native_packages() -> None:
+@functools.cache
+def hide_native_packages() -> None:
+    """All that a process needs which only imports SGLang's modules."""
     from transformers.utils import is_torchvision_available
 
     is_torchvision_available()  # the answer is cached, so the placeholder is not taken for the real thing

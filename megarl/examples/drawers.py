@@ -12,8 +12,8 @@ from megarl.examples.models import save_model
 _LETTERS, _DIGITS, _HELD_OUT = "abc", "0123456789", 60
 _TEMPLATE = (
     "{% for message in messages %}<{{ message.role }}>{{ message.content }}"
-    "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
-    "<eos>{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
+    "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>"
+    "{% endfor %}<eos>{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
 )
 
 

@@ -96,7 +96,7 @@ def test_a_token_that_the_server_thought_impossible_gives_a_finite_gradient(name
     ],
 )
 def test_aggregation_of_one_token_of_loss_four_and_three_of_none(mode, expected):
-    divisors = denominators(mode, torch.tensor([1, 3, 3, 3]), tokens=4, sequences=2, max_new_tokens=8)
+    divisors = denominators(mode, torch.tensor([1, 3, 3, 3]), tokens=4, episodes=2, max_new_tokens=8)
     assert (torch.tensor([4.0, 0, 0, 0]) / divisors).sum() == expected
 
 

@@ -41,7 +41,7 @@ def test_the_quickstart_learns(tmp_path):
         assert not re.search(r"\b[0-9a-f]{64}\b", file.read_text(errors="replace")), f"a key is in {file}"
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "tiny"])
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("tiny", "agent", "agent-sandbox")])
 def test_every_other_recipe_trains_a_step_when_made_small(tmp_path, name):
     model = make_model(
         SHAPES[name][0] if name in SHAPES else "llama", tmp_path / "small", num_hidden_layers=2

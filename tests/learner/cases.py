@@ -117,7 +117,7 @@ class Job:
             [pack(mine[i::count], layers) for i in range(count)],
             tokens=sum(len(t.tokens) - 1 for t in trajectories),
             loss_tokens=sum(int(t.loss_mask.sum()) for t in trajectories),
-            sequences=sum(bool(t.loss_mask.any()) for t in trajectories),
+            episodes=sum(bool(t.loss_mask.any()) for t in trajectories),
         )
 
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import dataclasses
 
-import aiohttp
 import numpy as np
 import pytest
 import torch
@@ -17,28 +16,17 @@ from megarl.rollout.client import Client, Rejected
 from megarl.rollout.generation import Generation, RouteFormat, Sampling
 from megarl.rollout.pool import Lane
 from tests.end_to_end import oracle
-from tests.support.servers import post, running_server
+from tests.support.servers import post, proxy
 
 pytestmark = pytest.mark.engines
 
 SHORT = Sampling(4, 0.7, frozenset(), RouteFormat(layers=2, moe_layers=(0, 1), experts=8, top_k=2))
 
 
-@pytest.fixture(scope="module")
-def server(moe_model, tmp_path_factory):
-    never_stops = {"json_model_override_args": {"eos_token_id": []}}
-    with running_server(moe_model, tmp_path_factory.mktemp("logs"), routes=True, args=never_stops) as (
-        _,
-        endpoint,
-    ):
-        post(
-            endpoint,
-            "update_weights_from_disk",
-            model_path=str(moe_model),
-            load_format="auto",
-            weight_version="0",
-        )
-        yield endpoint
+@pytest.fixture
+def server(moe_server):
+    post(moe_server, "update_weight_version", new_version="0")
+    return moe_server
 
 
 @pytest.fixture(autouse=True)
@@ -55,30 +43,6 @@ async def client_of(servers, **config):
         yield client
     finally:
         await client.close()
-
-
-@contextlib.asynccontextmanager
-async def proxy(server, meddle, name="proxy"):
-    """`meddle(body)` may change a request, or answer it. Yields the endpoint and the requests seen."""
-    seen = []
-
-    async def handle(request):
-        seen.append(body := await request.json())
-        if (answer := await meddle(body)) is not None:
-            return answer
-        headers = {"Authorization": request.headers["Authorization"]}
-        async with aiohttp.request("POST", server.url + request.path, json=body, headers=headers) as reply:
-            return web.Response(status=reply.status, body=await reply.read())
-
-    runner = web.ServerRunner(web.Server(handle, handler_cancellation=True))
-    await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", 0).start()
-    yield dataclasses.replace(server, name=name, url=f"http://127.0.0.1:{runner.addresses[0][1]}"), seen
-    await runner.cleanup()
-
-
-async def pass_on(_):
-    return None
 
 
 async def fail(_):
@@ -114,8 +78,8 @@ def test_a_response_that_is_cut_off_again_and_again_is_the_one_that_was_not(serv
 def test_groups_are_spread_by_load_and_each_stays_on_one_server(server):
     async def scenario():
         async with (
-            proxy(server, pass_on, "a") as (a, at_a),
-            proxy(server, pass_on, "b") as (b, at_b),
+            proxy(server, name="a") as (a, at_a),
+            proxy(server, name="b") as (b, at_b),
             client_of([a, b]) as client,
         ):
             lanes = {token: Lane() for token in (5, 6, 7, 8)}

@@ -1,8 +1,12 @@
 """Real SGLang servers for tests."""
 
 import contextlib
+import dataclasses
 import json
 import urllib.request
+
+import aiohttp
+from aiohttp import web
 
 from megarl.config.rollout import ServersConfig
 from megarl.rollout.server import Server, ServerSpec
@@ -25,3 +29,23 @@ def post(endpoint, route, **body):
     request = urllib.request.Request(f"{endpoint.url}/{route}", json.dumps(body).encode(), headers)
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=300) as reply:
         return json.loads(reply.read() or "null")
+
+
+@contextlib.asynccontextmanager
+async def proxy(server, meddle=None, name="proxy"):
+    """`meddle(body)` may change a request, or answer it. Yields the endpoint and the requests seen."""
+    seen = []
+
+    async def handle(request):
+        seen.append(body := await request.json())
+        if meddle and (answer := await meddle(body)) is not None:
+            return answer
+        headers = {"Authorization": request.headers["Authorization"]}
+        async with aiohttp.request("POST", server.url + request.path, json=body, headers=headers) as reply:
+            return web.Response(status=reply.status, body=await reply.read())
+
+    runner = web.ServerRunner(web.Server(handle, handler_cancellation=True))
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    yield dataclasses.replace(server, name=name, url=f"http://127.0.0.1:{runner.addresses[0][1]}"), seen
+    await runner.cleanup()

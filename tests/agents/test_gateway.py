@@ -1,0 +1,175 @@
+"""The gateway's side of OpenAI's API, and its limits."""
+
+import asyncio
+import json
+
+import httpx
+import openai
+import pytest
+
+from megarl.agents.episodes import Episode, EpisodeStore
+from megarl.agents.tools import ToolParser
+from megarl.config.data import DataConfig
+from megarl.errors import MegarlError
+from megarl.preflight import check_job
+from megarl.prompts.tokens import Tokenizer
+from tests.agents.harness import ids, played, say, staged, user
+from tests.support.runs import write_job
+
+REPLIES = [ids("ok", "<eos>")]
+HI = {"messages": [user("hi")]}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+
+MISTAKES = [
+    (b"{not json", 400, None),
+    (b"\xff", 400, None),
+    (b"[" * 100_000, 400, None),
+    (b'{"messages": [{"role": "user", "content": "\\ud800"}]}', 400, None),
+    ({}, 400, "messages"),
+    ({"messages": []}, 400, "messages"),
+    ({"messages": [{"role": "king", "content": "hi"}]}, 400, "messages.0.role"),
+    ({"messages": [{"role": "user"}]}, 400, "messages.0"),
+    ({"messages": [user([IMAGE])]}, 400, "messages.0.content.0.type"),
+    ({"messages": [user("hi"), {"role": "system", "content": "late"}]}, 400, "messages"),
+    ({"messages": [user("z" * 300)]}, 400, "messages"),
+    ({"messages": [user("z" * 300)], "stream": True}, 400, "messages"),
+    (HI | {"n": 2}, 400, "n"),
+    (HI | {"max_tokens": 0}, 400, "max_tokens"),
+    (HI | {"tool_choice": "required"}, 400, "tool_choice"),
+    (HI | {"response_format": {"type": "json_object"}}, 400, "response_format"),
+    (HI | {"tools": [{"type": "function"}]}, 400, "tools.0.function"),
+    ({"messages": [user("z" * (1 << 20))]}, 413, None),
+]
+
+
+def test_mistakes_get_a_4xx_in_openais_form_and_the_episode_goes_on(chat_model):
+    async def agent(client):
+        headers = {"Authorization": f"Bearer {client.api_key}"}
+        async with httpx.AsyncClient(base_url=client.base_url, headers=headers, trust_env=False) as http:
+            for body, status, param in MISTAKES:
+                content = body if isinstance(body, bytes) else json.dumps(body)
+                reply = await http.post("chat/completions", content=content)
+                error = reply.json()["error"]
+                assert (reply.status_code, error["param"]) == (status, param), error
+                assert error["type"] == "invalid_request_error"
+            for route in ("/generate", "/flush_cache", "/update_weights_from_disk", "/v1/../abort_request"):
+                reply = await http.post(client.base_url.join(route), json={})
+                assert (reply.status_code, reply.json()["error"]["code"]) == (404, "unknown_url")
+        with pytest.raises(openai.AuthenticationError):
+            await say(client.with_options(api_key="wrong"), [user("hi")])
+        assert client.base_url.host == "127.0.0.1"
+        await say(client, [user("hi")])
+        return 1.0
+
+    _, requests = played(chat_model, agent, replies=REPLIES, agent_config={"gateway": {"max_request_mb": 1}})
+    assert len(requests) == 1
+
+
+def test_models_usage_and_the_forms_that_content_takes(chat_model):
+    async def agent(client):
+        assert [model.id async for model in client.models.list()] == [str(chat_model)]
+        parts = [{"type": "text", "text": "h"}, {"type": "text", "text": "i"}]
+        options = {"model": "any", "messages": [{"role": "developer", "content": parts}]}
+        whole = await client.chat.completions.create(**options)
+        stream = client.chat.completions.create(
+            **options, stream=True, stream_options={"include_usage": True}
+        )
+        *_, last = [chunk async for chunk in await stream]
+        assert whole.usage == last.usage
+        assert (last.usage.prompt_tokens, last.usage.completion_tokens, last.usage.total_tokens) == (7, 3, 10)
+        return 1.0
+
+    _, requests = played(chat_model, agent, replies=REPLIES)
+    assert requests[0][0] == ids("<bos>", "<system>", "hi", "<eos>", "\n", "<assistant>")
+
+
+@pytest.mark.parametrize("limit", [{"max_turns": 2}, {"max_tokens": 25}])
+def test_an_episode_has_a_size_cap(chat_model, limit):
+    async def agent(client):
+        await say(client, [user("hi")])
+        await say(client, [user("hi")])
+        with pytest.raises(openai.BadRequestError, match=f"agent.{next(iter(limit))}"):
+            await say(client, [user("hi")])
+        return 1.0
+
+    assert len(played(chat_model, agent, replies=REPLIES, agent_config=limit)[0]) == 2
+
+
+def test_a_key_expires_and_releasing_one_episode_leaves_the_others():
+    store = EpisodeStore(clock=lambda: now)
+    now, brief, long = 0, *(Episode(None, 9, 0, None, None) for _ in range(2))
+    with store.holding(long, 20):
+        with store.holding(brief, 10):
+            assert store.find(brief.key) is brief
+            now = 10
+            assert store.find(brief.key) is None
+        assert (len(store), store.find(long.key), store.find("")) == (1, long, None)
+    assert len(store) == 0
+
+
+def blocking(client, model, row):
+    client.chat.completions.create(model=model, temperature=0.1, top_p=0.5, **HI)
+
+
+def test_a_blocking_agent_has_a_thread_and_one_that_returns_nothing_is_scored_by_the_reward(chat_model):
+    async def scenario():
+        function = {"function": "tests.agents.test_gateway:blocking"}
+        reward = {"function": "megarl.examples.tiny:reward", "processes": 1}
+        async with staged(chat_model, replies=REPLIES, agent_config=function, reward=reward) as stage:
+            attempt, _ = await stage.respond(label="oh")
+            return attempt.score.value, " ".join(stage.sampler.take_notices())
+
+    value, notices = asyncio.run(scenario())
+    assert value == 0.5
+    assert "'top_p', which the gateway ignores" in notices
+    assert "rollout.temperature is what is used" in notices
+
+
+def test_agents_that_hang_or_never_ask_fail_and_a_streak_of_them_ends_the_run(chat_model):
+    async def hang(client):
+        await asyncio.Event().wait()
+
+    async def idle(client):
+        return 1.0
+
+    async def scenario():
+        options = {"agent_config": {"timeout": 0.2}, "reward": {"max_failures_in_a_row": 3}}
+        async with staged(chat_model, **options) as stage:
+            scores = [(await stage.respond(agent)).attempt.score for agent in (hang, idle)]
+            assert [(score.value, score.status) for score in scores] == [(None, "timeout"), (None, "error")]
+            with pytest.raises(MegarlError, match=r"3 episodes in a row failed .* without any reply"):
+                await stage.respond(idle)
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("agent.function=os.path:exists", r"must be a function of \(client, model, row\)"),
+        ("agent.function=nowhere:run", "agent.function: .*nowhere"),
+        ("agent.function=os:link agent.sandbox.command=[a]", "and not both"),
+        ("agent.sandbox.judge=[a]", "agent.sandbox.command is required"),
+        ("agent.sandbox.command=[a] reward.function=null", "or agent.sandbox.judge"),
+        ("agent.sandbox.command=[a,'{nope}']", "{nope}"),
+        ("agent.sandbox.command=[a,'x={label}']", "only ever a whole argument"),
+        ("agent.sandbox.command=[a] agent.sandbox.options.cpus=2", "cannot make bubblewrap"),
+        ("agent.sandbox.command=[a] agent.sandbox.variables=[NOT_SET]", "NOT_SET is not set"),
+        ("agent.sandbox.command=[a] agent.tool_parser=odd", "'odd' is not one of .*hermes"),
+        ("agent.sandbox.command=[a] algorithm.overlong.tokens=2", "is for single responses"),
+    ],
+)
+def test_what_is_wrong_with_an_agent_is_said_before_the_run(tmp_path, chat_model, overrides, message):
+    with pytest.raises(MegarlError, match=message):
+        check_job(str(write_job(tmp_path, chat_model)), overrides.split())
+
+
+@pytest.mark.engines
+def test_the_tool_parser_follows_the_chat_template(chat_model):
+    tokenizer = Tokenizer(chat_model, 101, DataConfig(train="unused"))
+    tokenizer.pretrained.chat_template = "[AVAILABLE_TOOLS]{{ tools }}[/AVAILABLE_TOOLS][TOOL_CALLS]"
+    tools = [{"function": {"name": "look"}}]
+    message = ToolParser(None, tokenizer, "cpu").message(
+        '[TOOL_CALLS] [{"name": "look", "arguments": {}}]', tools
+    )
+    assert [call["function"] for call in message["tool_calls"]] == [{"name": "look", "arguments": "{}"}]
