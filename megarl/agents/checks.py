@@ -9,6 +9,7 @@ from pathlib import Path
 from megarl.agents.sandboxed import column_of, make_provider
 from megarl.agents.tools import parser_names
 from megarl.config.agent import SandboxConfig
+from megarl.config.data import DataConfig
 from megarl.config.schema import Config
 from megarl.errors import MegarlError
 from megarl.importing import import_object
@@ -21,6 +22,9 @@ def agent_problems(config: Config, files: Sequence[PromptFile]) -> Iterator[str]
         yield "reward.function is required" + (", or agent.sandbox.judge" if sandbox.command else "")
     if agent.enabled and config.algorithm.overlong.tokens:
         yield "algorithm.overlong is for single responses; put a penalty on length into the agent's reward"
+    for key in ("system_prompt", "prompt_template", "max_prompt_tokens"):
+        if agent.enabled and getattr(config.data, key) != DataConfig.model_fields[key].default:
+            yield f"data.{key} would have no effect: an agent makes its own messages"
     if agent.enabled and agent.tool_parser and agent.tool_parser not in (names := parser_names()):
         yield f"agent.tool_parser: {agent.tool_parser!r} is not one of {', '.join(names)}"
     if agent.function:

@@ -8,10 +8,10 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from megarl.agents.protocol import ChatRequest, Message, Reply
+from megarl.agents.protocol import ApiError, ChatRequest, Message, Reply
 from megarl.agents.tools import fingerprint
 from megarl.agents.trace import Trace
-from megarl.rollout.generation import Sampling
+from megarl.rollout.generation import Generation, Sampling
 from megarl.rollout.pool import Lane
 
 
@@ -30,17 +30,27 @@ class Episode:
     calls: dict[Hashable, str] = field(default_factory=dict)  # the sampled text of each reply with tool calls
     fault: Exception | None = None  # of megarl or the servers, which ends the run
 
-    conversations: list[list[Message]] = field(default_factory=list)  # the one last added to comes last
+    conversations: list[list[Message]] = field(default_factory=list)  # the latest request's comes last
     tools: list[dict[str, Any]] = field(default_factory=list)
     sampled_tokens: int = 0
     truncated: bool = False
-    version: int | None = None
+    ran_out: bool = False  # of context, tokens or turns: a request was refused for that
+    last: Generation | None = None  # the reply to the latest request
+    _last_number: int = 0
 
-    def note(self, request: ChatRequest, reply: Reply, version: int) -> None:
+    def run_out(self, code: str, message: str, param: str | None = None) -> ApiError:
+        self.ran_out = self.truncated = True
+        return ApiError(400, code, message, param)
+
+    def note(self, number: int, request: ChatRequest, reply: Reply, generation: Generation) -> None:
         asked = [fingerprint(message) for message in request.messages]
         others = [c for c in self.conversations if list(map(fingerprint, c)) != asked[: len(c)]]
-        self.conversations = [*others, [*request.messages, reply.message]]
-        self.tools, self.version = request.tools or self.tools, version
+        if number > self._last_number:
+            self.last, self._last_number = generation, number
+            self.conversations = [*others, [*request.messages, reply.message]]
+        else:  # a request that its client gave up may be the last to finish
+            self.conversations.insert(-1, [*request.messages, reply.message])
+        self.tools = request.tools or self.tools
         self.sampled_tokens += reply.completion_tokens
         self.truncated |= reply.finish_reason == "length"
 

@@ -1,13 +1,14 @@
 """Running an agent that is a Python function, in the rollout worker's process."""
 
 import asyncio
+import contextlib
 import copy
 import inspect
 import ssl
 import threading
 import traceback
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import httpx
@@ -36,18 +37,23 @@ class FunctionLoop:
         self._http: dict[str, Any] = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
         self._loop = asyncio.new_event_loop()
         self._loop.set_default_executor(ThreadPoolExecutor(2 * config.concurrency))
-        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        threading.Thread(target=self._serve, daemon=True).start()
 
     async def run(self, prompt: Prompt, access: Access) -> Score | None:
         try:
-            async with access() as key:
-                call = self._call(key, copy.deepcopy(prompt.row))
+            async with access() as episode:
+                call = self._call(episode.key, copy.deepcopy(prompt.row))
                 return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, self._loop))
         except TimeoutError:
             return timed_out(self._seconds)
 
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _serve(self) -> None:
+        while True:
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):  # from a task that an agent started
+                return self._loop.run_forever()
 
     async def _call(self, key: str, row: dict[str, Any]) -> Score | None:
         options: dict[str, Any] = self._client | {"api_key": key}
@@ -60,10 +66,25 @@ class FunctionLoop:
             else:
                 with httpx.Client(**self._http) as blocking:
                     client = openai.OpenAI(http_client=blocking, **options)
-                    value = await asyncio.to_thread(self._function, client, self._model, row)
+                    value = await _in_own_thread(self._function, client, self._model, row)
         except BaseException as error:  # also an exit, and a cancellation that the agent itself let out
             return Score(None, ERROR, _describe(error))
         return None if value is None else as_score(value)
+
+
+async def _in_own_thread(function: Callable[..., Any], *arguments: Any) -> Any:
+    """A thread cannot be stopped, so one of a pool's would be lost to each agent that hangs."""
+    outcome = Future[Any]()
+    outcome.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            outcome.set_result(function(*arguments))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return await asyncio.wrap_future(outcome)
 
 
 def _describe(error: BaseException) -> str:

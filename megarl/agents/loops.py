@@ -4,11 +4,12 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
+from megarl.agents.episodes import Episode
 from megarl.prompts.files import Prompt
 from megarl.rewards.scores import TIMEOUT, Score
 
-# Gives the episode's key, which works until it is left. The agent runs inside it.
-type Access = Callable[[], AbstractAsyncContextManager[str]]
+# Gives the episode, whose key works until it is left. The agent runs inside it.
+type Access = Callable[[], AbstractAsyncContextManager[Episode]]
 
 
 class InfrastructureError(Exception):

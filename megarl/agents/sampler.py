@@ -20,6 +20,7 @@ from megarl.evaluation.scores import Attempt
 from megarl.models import Architecture
 from megarl.prompts.files import Prompt
 from megarl.rewards.failures import Streak
+from megarl.rewards.function import choice_for
 from megarl.rewards.scorer import Scorer
 from megarl.rewards.scores import ERROR, INFRASTRUCTURE, OK, Answer, Score
 from megarl.rollout.checks import longest_sequence
@@ -44,7 +45,7 @@ class AgentSampler(Sampler):
         reserve: Reserve,
     ) -> None:
         super().__init__(config, architecture, model, client, scorer)
-        self.store = EpisodeStore()
+        self.store = EpisodeStore(client.pool.clock)
         self._reserve, self._seats = reserve, asyncio.Semaphore(config.agent.concurrency)
         self._running: set[asyncio.Task[Response]] = set()
         self._streak, self._last_failure = Streak(), ""
@@ -97,7 +98,8 @@ class AgentSampler(Sampler):
             async with self._seats:
                 episode, score = await self._play(prompt, seed, sampling, lane)
             response = await self._scored(prompt, episode, score)
-            failed = not episode.sampled_tokens or self._reward(response.attempt.score) is None
+            unscored = self._reward(response.attempt.score) is None and not episode.ran_out
+            failed = unscored or not episode.sampled_tokens
         finally:
             self._streak.note(ticket, failed)
         if failed:
@@ -127,21 +129,35 @@ class AgentSampler(Sampler):
         return episode, failure
 
     @contextlib.asynccontextmanager
-    async def _access(self, episode: Episode) -> AsyncIterator[str]:
-        """Raises `TimeoutError` when the agent's time is up."""
-        with self.store.holding(episode, seconds := self._config.agent.timeout):
-            async with asyncio.timeout(seconds):
-                yield episode.key
+    async def _access(self, episode: Episode) -> AsyncIterator[Episode]:
+        """Raises `TimeoutError` when the agent's time is up. Time without a server does not count."""
+
+        async def watch() -> None:
+            while (left := episode.expires - self._client.pool.clock()) > 0:
+                await asyncio.sleep(max(left, 0.01))
+            limit.reschedule(0)
+
+        with self.store.holding(episode, self._config.agent.timeout):
+            async with asyncio.timeout(None) as limit:
+                watching = asyncio.create_task(watch())
+                try:
+                    yield episode
+                finally:
+                    watching.cancel()
             await episode.settle()
 
     async def _scored(self, prompt: Prompt, episode: Episode, score: Score | None) -> Response:
         sequences = episode.trace.sequences(episode.truncated) if episode.trace else []
-        if not episode.sampled_tokens and (score is None or score.status == OK):
+        last = episode.last
+        if last and episode.ran_out and score and score.status == ERROR:
+            # Leaving it out would spare the policy for being long-winded.
+            score = None if choice_for(self._config.reward, prompt.row) else score
+        if not last and (score is None or score.status == OK):
             score = Score(None, ERROR, "ended without any reply from the gateway")
         if score is None:
-            answer = Answer(
-                prompt.id, prompt.content, episode.last_reply, prompt.label, prompt.row, episode.truncated
-            )
+            assert last is not None
+            about = prompt.id, prompt.content, episode.last_reply, prompt.label, prompt.row
+            answer = Answer(*about, episode.truncated, last.prompt, last.tokens)
             score = await self._scorer.score(answer)
         elif score.status != OK:
             score = replace(score, detail=f"on prompt {prompt.id!r} {score.detail}")
@@ -150,7 +166,7 @@ class AgentSampler(Sampler):
             episode.last_reply,
             episode.sampled_tokens,
             episode.truncated,
-            episode.version,
+            last.versions[-1] if last else None,
             score,
             episode.transcript(),
         )

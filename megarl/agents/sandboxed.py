@@ -72,13 +72,16 @@ class SandboxLoop:
         label = columns.locate(prompt.row, columns.label_keys(self._data)) or ("",)
         unlabelled = {column: value for column, value in prompt.row.items() if column != label[0]}
         try:
-            async with access() as key:
+            async with access() as episode:
+                key = episode.key
                 variables = {"OPENAI_BASE_URL": base_url, "OPENAI_API_KEY": key, "OPENAI_MODEL": self._model}
                 command = self._command(self._config.command, prompt.row, unlabelled, variables)
                 ended = await _blaming("the agent's command", self._provider.run(name, command))
         except TimeoutError:
             return timed_out(self._seconds)
-        return Score(None, ERROR, _describe(ended).replace(key, "(its key)")) if ended.code else None
+        if ended.code and not episode.ran_out:  # else what it had done by then is judged
+            return Score(None, ERROR, _describe(ended).replace(key, "(its key)"))
+        return None
 
     async def _judge(self, name: str, prompt: Prompt) -> Score:
         assert self._config.judge is not None

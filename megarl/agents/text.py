@@ -1,5 +1,6 @@
 """Between a conversation's text and token ids, a part at a time."""
 
+import re
 from collections.abc import Sequence
 
 from tokenizers.decoders import DecodeStream
@@ -26,6 +27,14 @@ class Codec:
         added = self.backend.get_added_tokens_decoder()
         self.special = {number for number, token in added.items() if token.special}
         self._anchor = next((added[n].content for n in sorted(self.special) if not added[n].rstrip), "")
+        words = sorted((token.content for token in added.values() if token.content.strip()), key=len)
+        self._words = re.compile("|".join(map(re.escape, reversed(words))))
+        self._reach = len(words[-1]) if words else 0
+
+    def splits_word(self, text: str, at: int) -> bool:
+        """Whether this place is inside one of the tokenizer's added tokens."""
+        near = self._words.finditer(text, max(at - self._reach, 0), at + self._reach)
+        return any(word.start() < at < word.end() for word in near)
 
     def encode(self, text: str, *, continues: bool) -> list[int]:
         """It lets other threads run."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from megarl.agents.protocol import Message
 from megarl.cpu.sglang import hide_native_packages
+from megarl.errors import MegarlError
 from megarl.prompts.tokens import Tokenizer
 
 
@@ -34,7 +35,14 @@ class ToolParser:
 
         template = self._tokenizer.get_chat_template(tools=[{}])
         forced, toggle = detect_reasoning_pattern(template)
-        return detect_tool_call_parser(template, self._tokenizer, toggle, forced) or "hermes"
+        if found := detect_tool_call_parser(template, self._tokenizer, toggle, forced):
+            return str(found)
+        if "<tool_call>" not in template:
+            raise MegarlError(
+                "the agent offers tools, and the chat template does not show how this model calls them. "
+                f"Set agent.tool_parser to one of {', '.join(parser_names())}"
+            )
+        return "hermes"
 
     def message(self, text: str, tools: list[dict[str, Any]]) -> Message:
         """Text in which no call of these tools can be read is left as it is."""
@@ -50,8 +58,9 @@ class ToolParser:
             for tool in tools
         ]
         parser = FunctionCallParser(known, self.name, self._tokenizer)
+        thought, end, answer = text.rpartition("</think>")  # a call that is only thought of is none
         try:
-            content, found = parser.parse_non_stream(text)
+            content, found = parser.parse_non_stream(answer.partition("<think>")[0])
         except Exception:  # parsers raise all kinds of error on what a policy writes
             content, found = text, []
         calls = [
@@ -64,7 +73,7 @@ class ToolParser:
         ]
         if not calls:
             return {"role": "assistant", "content": text}
-        return {"role": "assistant", "content": content or None, "tool_calls": calls}
+        return {"role": "assistant", "content": thought + end + content or None, "tool_calls": calls}
 
 
 def fingerprint(message: Message) -> Hashable:
@@ -80,12 +89,17 @@ def fingerprint(message: Message) -> Hashable:
     return message["role"], (message["content"] or "").strip(), *calls
 
 
-def for_template(message: Message, sampled: dict[Hashable, str]) -> Message:
-    """A call that the policy made is shown as it was `sampled`: a template would write its JSON anew."""
+def for_template(message: Message, sampled: dict[Hashable, str], *, opened: bool) -> Message:
+    """A call that the policy made is shown as it was `sampled`: a template would write its JSON anew.
+
+    Most templates want the arguments of other calls `opened`, and DeepSeek's want them as the API has them.
+    """
     if "tool_calls" not in message:
         return message
     if (text := sampled.get(fingerprint(message))) is not None:
         return {"role": "assistant", "content": text}
+    if not opened:
+        return message | {"content": message["content"] or None}
     calls = [
         call | {"function": call["function"] | {"arguments": _opened(call["function"]["arguments"])}}
         for call in message["tool_calls"]
@@ -94,7 +108,6 @@ def for_template(message: Message, sampled: dict[Hashable, str]) -> Message:
 
 
 def _opened(arguments: str) -> Any:
-    """Templates expect an object, where the API has its JSON."""
     try:
         return json.loads(arguments)
     except (ValueError, RecursionError):

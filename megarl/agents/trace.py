@@ -6,7 +6,7 @@ else is a fork, which trains as a sequence of its own.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -63,9 +63,9 @@ class Trace:
         self.turns: list[Turn] = []
         self._children: defaultdict[Turn | None, list[Turn]] = defaultdict(list)
 
-    def recall(self, text: str) -> Recalled:
-        """The longest match. Among equals it prefers whole turns, and then the latest."""
-        return max(self._matches(text), key=lambda match: (match.characters, not match.further))
+    def recall(self, text: str, splits_word: Callable[[str, int], bool]) -> Recalled:
+        """The longest match that ends outside the template's words. Among equals it prefers whole turns."""
+        return max(self._matches(text, splits_word), key=lambda match: (match.characters, not match.further))
 
     def is_leaf(self, turn: Turn | None) -> bool:
         return turn is not None and not self._children[turn]
@@ -114,7 +114,7 @@ class Trace:
             )
         return sequences
 
-    def _matches(self, text: str) -> Iterator[Recalled]:
+    def _matches(self, text: str, splits_word: Callable[[str, int], bool]) -> Iterator[Recalled]:
         waiting = [Recalled()]
         while waiting:
             yield (known := waiting.pop())
@@ -122,10 +122,14 @@ class Trace:
                 if not text.startswith(turn.given_text, known.characters):
                     continue
                 at, taken = known.characters + len(turn.given_text), len(turn.tokens) - len(turn.logprobs)
+                before = []
                 for piece in turn.pieces if at < len(text) else ():  # a retry takes none, not even empty ones
                     if not text.startswith(piece.text, at):
                         break
+                    before.append((at, taken))
                     at, taken = at + len(piece.text), taken + piece.tokens
+                while before and splits_word(text, at):  # the `<` of a stop string is not that of `<eos>`
+                    at, taken = before.pop()
                 if taken == len(turn.tokens):
                     waiting.append(Recalled(turn, at, (), at))
                 else:

@@ -45,10 +45,9 @@ class Turns:
         """
         if episode.requests == self._config.max_turns:
             limit = f"the episode has made {episode.requests} requests (agent.max_turns)"
-            raise ApiError(400, "episode_too_long", limit)
+            raise episode.run_out("episode_too_long", limit)
         self._warn(episode, request)
         episode.requests += 1
-        seed = int(np.random.SeedSequence([episode.seed, episode.requests]).generate_state(1)[0] >> 1)
 
         def done(task: asyncio.Task[Reply]) -> None:
             episode.pending.remove(task)
@@ -56,42 +55,53 @@ class Turns:
             if isinstance(error, Exception) and not isinstance(error, ApiError):
                 episode.fault = episode.fault or error
 
-        episode.pending.add(task := asyncio.create_task(self._take(episode, request, seed, show)))
+        episode.pending.add(task := asyncio.create_task(self._take(episode, request, episode.requests, show)))
         task.add_done_callback(done)
         return task
 
     async def _take(
-        self, episode: Episode, request: ChatRequest, seed: int, show: Callable[[str], None]
+        self, episode: Episode, request: ChatRequest, number: int, show: Callable[[str], None]
     ) -> Reply:
         context = await asyncio.to_thread(self._context, episode, request)
         most = self._admit(episode, request, context)
         parent = context.recalled.parent
+        seed = int(np.random.SeedSequence([episode.seed, number]).generate_state(1)[0] >> 1)
         generation = Generation(context.ids, seed, known_rows=parent.end - 1 if parent else 0)
         reader = Reader(self._codec, context.ids, request.stop, show_special=request.may_call)
-        await self._generate(episode, request, generation, reader, most, show)
+        episode.size += most  # so that parallel requests cannot pass the cap together
+        try:
+            await self._generate(episode, request, generation, reader, most, show)
+        finally:
+            episode.size -= most - reader.tokens
         message = {"role": "assistant", "content": reader.text}
         if request.may_call:
             message = await asyncio.to_thread(self._parser.message, reader.text, request.tools)
 
         # Nothing is awaited from here on, so a turn is stored whole or not at all.
-        reply = Reply(message, "stop" if reader.stopped else "length", len(context.ids), reader.tokens)
+        reply = Reply(message, "stop" if generation.stopped else "length", len(context.ids), reader.tokens)
         if "tool_calls" in message:
             reply = replace(reply, finish_reason="tool_calls")
             episode.calls[fingerprint(message)] = reader.text
         if episode.trace:
             episode.trace.add(context.recalled, context.text, generation, reader.pieces)
-        episode.size += reader.tokens
-        episode.note(request, reply, generation.versions[-1])
+        episode.note(number, request, reply, generation)
         return reply
 
     def _context(self, episode: Episode, request: ChatRequest) -> _Context:
-        messages = [for_template(message, episode.calls) for message in request.messages]
+        def render(opened: bool) -> str:
+            messages = [for_template(message, episode.calls, opened=opened) for message in request.messages]
+            return self._tokenizer.render(messages, request.tools)
+
         try:
-            text = self._tokenizer.render(messages, request.tools)
+            try:
+                text = render(opened=True)
+            except TypeError:
+                text = render(opened=False)
+            text.encode()  # the JSON of a call's arguments can hold half a character
         except Exception as error:
             refusal = f"the chat template refuses these messages: {error!s:.500}"
             raise ApiError(400, "invalid_value", refusal, "messages") from None
-        recalled = episode.trace.recall(text) if episode.trace else Recalled()
+        recalled = episode.trace.recall(text, self._codec.splits_word) if episode.trace else Recalled()
         known = recalled.ids
         ids = known + self._codec.encode(text[recalled.characters :], continues=bool(known))
         if not ids:
@@ -102,14 +112,17 @@ class Turns:
         """The most tokens that the reply may have."""
         length, parent = len(context.ids), context.recalled.parent
         if length >= episode.longest:
-            limit = f"the maximum context length is {episode.longest} tokens, and the messages have {length}"
-            raise ApiError(400, "context_length_exceeded", limit, "messages")
+            # Agent libraries look for these very words.
+            limit = f"This model's maximum context length is {episode.longest} tokens"
+            raise episode.run_out(
+                "context_length_exceeded", f"{limit}; the messages have {length}", "messages"
+            )
         # A fork trains as a sequence of its own, so all its tokens count again.
         added = length - (parent.end if parent and episode.trace and episode.trace.is_leaf(parent) else 0)
         room = self._config.max_tokens - episode.size - added if episode.trace else episode.longest
         if room < 1:
             limit = f"the episode would have more than {self._config.max_tokens} tokens (agent.max_tokens)"
-            raise ApiError(400, "episode_too_long", limit)
+            raise episode.run_out("episode_too_long", limit)
         episode.size += added
         return min(
             request.max_tokens or room, room, episode.longest - length, episode.sampling.max_new_tokens
@@ -135,7 +148,9 @@ class Turns:
                     generation, replace(episode.sampling, max_new_tokens=until), episode.lane
                 )
             except Rejected as error:
-                raise ApiError(400, "context_length_exceeded", f"the server refuses it: {error}") from None
+                if "length" in (refusal := f"the server refuses it: {error}"):
+                    raise episode.run_out("context_length_exceeded", refusal) from None
+                raise ApiError(400, "invalid_value", refusal) from None
             reader.read(generation.tokens)
             if shows and reader.settled > shown:
                 show(reader.text[shown : reader.settled])
@@ -147,5 +162,9 @@ class Turns:
     def _warn(self, episode: Episode, request: ChatRequest) -> None:
         for name in request.ignored:
             self._notices.once(f"the agent sets {name!r:.40}, which the gateway ignores")
+        if request.tools and "tools" not in str(self._tokenizer.pretrained.chat_template):
+            self._notices.once(
+                "the agent offers tools, but the chat template does not show them to the model"
+            )
         if episode.trace and request.temperature not in (None, episode.sampling.temperature):
             self._notices.once("the agent sets a temperature, but rollout.temperature is what is used")

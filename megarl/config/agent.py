@@ -51,17 +51,17 @@ class AgentConfig(Section):
     function: str | None = None
     """An agent that runs in the rollout worker: `pkg.module:fn` or `file.py:fn`."""
     timeout: PositiveFloat = 1800.0
-    """Seconds that the agent may take over one episode."""
+    """Seconds that the agent may take over one episode, not counting those without a server."""
     concurrency: PositiveInt = 256
     """Episodes that each rollout worker runs at once."""
     retries: NonNegativeInt = 2
     """Times that an episode begins again after a failure of infrastructure."""
     max_turns: PositiveInt = 256
     """Requests in one episode."""
-    max_tokens: PositiveInt = 1_000_000
+    max_tokens: PositiveInt = 262_144
     """Tokens in all of one episode's sequences together."""
     tool_parser: str | None = None
-    """One of SGLang's tool-call parsers. Null is SGLang's choice for the chat template, or else `hermes`."""
+    """One of SGLang's tool-call parsers. Null is the one that fits the chat template."""
     gateway: GatewayConfig = GatewayConfig()
     sandbox: SandboxConfig = SandboxConfig()
 

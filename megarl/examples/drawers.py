@@ -11,7 +11,7 @@ from megarl.examples.models import save_model
 
 _LETTERS, _DIGITS, _HELD_OUT = "abc", "0123456789", 60
 _TEMPLATE = (
-    "{% for message in messages %}<{{ message.role }}>{{ message.content }}"
+    "{% if tools %}<tools>{% endif %}{% for message in messages %}<{{ message.role }}>{{ message.content }}"
     "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>"
     "{% endfor %}<eos>{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
 )
@@ -25,6 +25,12 @@ def make(folder: Path) -> None:
     write_rows(folder / "train.jsonl", rows[_HELD_OUT:])
     # A whole call is one token, or a random model would never chance upon one.
     calls = [json.dumps({"name": "open", "arguments": {"drawer": letter}}) for letter in _LETTERS]
-    words = ["<user>", "<assistant>", "<tool>", *(f"<tool_call>{call}</tool_call>" for call in calls)]
+    words = [
+        "<tools>",
+        "<user>",
+        "<assistant>",
+        "<tool>",
+        *(f"<tool_call>{call}</tool_call>" for call in calls),
+    ]
     save_model(folder / "model", _LETTERS + _DIGITS, words, _TEMPLATE)
     shutil.copyfile(Path(__file__).with_name("drawers_agent.py"), folder / "agent.py")

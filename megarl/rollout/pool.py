@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -31,9 +32,16 @@ class ServerPool:
         self._version = -1
         self._held = True
         self._waiting: list[tuple[Lane, asyncio.Event]] = []
+        self._served = 0.0
+        self._serving_since: float | None = None
+
+    def clock(self) -> float:
+        """The seconds so far in which requests could be sent."""
+        return self._served + (0 if self._serving_since is None else time.monotonic() - self._serving_since)
 
     def hold(self) -> None:
         self._held = True
+        self._set_clock()
 
     def resume(self, version: int) -> None:
         self._version, self._held = version, False
@@ -75,7 +83,12 @@ class ServerPool:
             if not self.busy:
                 self.idle.set()
 
+    def _set_clock(self) -> None:
+        self._served = self.clock()
+        self._serving_since = None if self._held or not self._servers else time.monotonic()
+
     def _wake(self) -> None:
+        self._set_clock()
         waiting, self._waiting = self._waiting, []
         for _, turn in sorted(waiting, key=lambda pair: pair[0].priority):
             turn.set()

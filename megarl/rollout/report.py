@@ -30,6 +30,7 @@ def step_metrics(entries: list[Entry], version: int, drops: list[Drop], counts: 
         "rollout/reward": statistics.fmean(rewards),
         "rollout/signal": statistics.fmean(len(set(entry.rewards)) > 1 for entry in entries),
         "rollout/response_tokens": sum(sum(entry.loss_tokens) for entry in entries) / len(rewards),
+        "rollout/sequences": sum(len(entry.lengths) for entry in entries) / len(rewards),
         "rollout/truncated": sum(entry.truncated for entry in entries) / len(rewards),
         "rollout/staleness_max": max(ages),
         "rollout/staleness_mean": statistics.fmean(ages),

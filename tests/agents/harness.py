@@ -32,7 +32,14 @@ _SPECIAL = ["<pad>", "<eos>", "<bos>", "<system>", "<user>", "<assistant>", "<to
 _MERGES = list(itertools.product("abcdef", repeat=2))
 _WORDS = ["<tool_call>", "</tool_call>"]
 # Ġ is a space, Ċ a new line, and Ã© the two bytes of é.
-TOKENS = [*_SPECIAL, *string.ascii_lowercase, *string.digits, *'{}":,.ĠĊÃ©', *map("".join, _MERGES), *_WORDS]
+TOKENS = [
+    *_SPECIAL,
+    *string.ascii_lowercase,
+    *string.digits,
+    *'{}":,.</>_ĠĊÃ©',
+    *map("".join, _MERGES),
+    *_WORDS,
+]
 
 
 def make_chat_model(weights, folder):

@@ -13,14 +13,16 @@ from megarl.config.data import DataConfig
 from megarl.errors import MegarlError
 from megarl.preflight import check_job
 from megarl.prompts.tokens import Tokenizer
-from tests.agents.harness import ids, played, say, staged, user
+from tests.agents.harness import ids, played, say, user
 from tests.support.runs import write_job
 
 REPLIES = [ids("ok", "<eos>")]
 HI = {"messages": [user("hi")]}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+HALF = {"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": '"\\ud800"'}}]}
 
 MISTAKES = [
+    ({"messages": [user("hi"), HALF]}, 400, "messages"),
     (b"{not json", 400, None),
     (b"\xff", 400, None),
     (b"[" * 100_000, 400, None),
@@ -107,40 +109,17 @@ def test_a_key_expires_and_releasing_one_episode_leaves_the_others():
     assert len(store) == 0
 
 
-def blocking(client, model, row):
-    client.chat.completions.create(model=model, temperature=0.1, top_p=0.5, **HI)
+def test_parallel_requests_cannot_pass_the_cap_together(chat_model):
+    async def slow():
+        await asyncio.sleep(0.05)
+        return ids("z" * 100)
 
-
-def test_a_blocking_agent_has_a_thread_and_one_that_returns_nothing_is_scored_by_the_reward(chat_model):
-    async def scenario():
-        function = {"function": "tests.agents.test_gateway:blocking"}
-        reward = {"function": "megarl.examples.tiny:reward", "processes": 1}
-        async with staged(chat_model, replies=REPLIES, agent_config=function, reward=reward) as stage:
-            attempt, _ = await stage.respond(label="oh")
-            return attempt.score.value, " ".join(stage.sampler.take_notices())
-
-    value, notices = asyncio.run(scenario())
-    assert value == 0.5
-    assert "'top_p', which the gateway ignores" in notices
-    assert "rollout.temperature is what is used" in notices
-
-
-def test_agents_that_hang_or_never_ask_fail_and_a_streak_of_them_ends_the_run(chat_model):
-    async def hang(client):
-        await asyncio.Event().wait()
-
-    async def idle(client):
+    async def agent(client):
+        await asyncio.gather(*(say(client, [user("hi")]) for _ in range(3)), return_exceptions=True)
         return 1.0
 
-    async def scenario():
-        options = {"agent_config": {"timeout": 0.2}, "reward": {"max_failures_in_a_row": 3}}
-        async with staged(chat_model, **options) as stage:
-            scores = [(await stage.respond(agent)).attempt.score for agent in (hang, idle)]
-            assert [(score.value, score.status) for score in scores] == [(None, "timeout"), (None, "error")]
-            with pytest.raises(MegarlError, match=r"3 episodes in a row failed .* without any reply"):
-                await stage.respond(idle)
-
-    asyncio.run(scenario())
+    sequences, _ = played(chat_model, agent, replies=[slow], agent_config={"max_tokens": 40})
+    assert sum(len(sequence.tokens) for sequence in sequences) == 40
 
 
 @pytest.mark.parametrize(
@@ -156,6 +135,7 @@ def test_agents_that_hang_or_never_ask_fail_and_a_streak_of_them_ends_the_run(ch
         ("agent.sandbox.command=[a] agent.sandbox.options.cpus=2", "cannot make bubblewrap"),
         ("agent.sandbox.command=[a] agent.sandbox.variables=[NOT_SET]", "NOT_SET is not set"),
         ("agent.sandbox.command=[a] agent.tool_parser=odd", "'odd' is not one of .*hermes"),
+        ("agent.sandbox.command=[a] data.system_prompt=Hi", "data.system_prompt would have no effect"),
         ("agent.sandbox.command=[a] algorithm.overlong.tokens=2", "is for single responses"),
     ],
 )
@@ -173,3 +153,11 @@ def test_the_tool_parser_follows_the_chat_template(chat_model):
         '[TOOL_CALLS] [{"name": "look", "arguments": {}}]', tools
     )
     assert [call["function"] for call in message["tool_calls"]] == [{"name": "look", "arguments": "{}"}]
+
+
+@pytest.mark.engines
+def test_a_template_that_shows_no_way_to_call_tools_asks_for_a_parser(chat_model):
+    tokenizer = Tokenizer(chat_model, 101, DataConfig(train="unused"))
+    tokenizer.pretrained.chat_template = "{{ messages }}"
+    with pytest.raises(MegarlError, match=r"Set agent\.tool_parser to one of"):
+        ToolParser(None, tokenizer, "cpu").message("hi", [{"function": {"name": "look"}}])

@@ -25,8 +25,8 @@ REPLIES = [ids("ok", "<eos>")]
 class Faulty:
     """A provider. `faults` has what goes wrong at a stage, for each time that it is reached."""
 
-    def __init__(self, faults, log):
-        self.faults, self.log = faults, log.append
+    def __init__(self, faults, log, requests):
+        self.faults, self.log, self.requests = faults, log.append, requests
 
     async def create(self, name, row, base_url):
         await self._reach("create", name)
@@ -36,7 +36,8 @@ class Faulty:
         if url := command.environment.get("OPENAI_BASE_URL"):
             headers = {"Authorization": f"Bearer {command.environment['OPENAI_API_KEY']}"}
             async with httpx.AsyncClient(trust_env=False, verify=False, headers=headers) as http:
-                await http.post(f"{url}/chat/completions", json={"messages": [user("hi")]})
+                for _ in range(self.requests):
+                    await http.post(f"{url}/chat/completions", json={"messages": [user("hi")]})
         return await self._reach(command.arguments[0], name) or Exit(0, "noise\n0.5\n", "")
 
     async def delete(self, name):
@@ -68,10 +69,10 @@ def no_backoff(monkeypatch):
     monkeypatch.setattr(sampler, "FIRST_BACKOFF_SECONDS", 0)
 
 
-def faulty(model, faults, log, seconds=60, **agent):
+def faulty(model, faults, log, seconds=60, requests=1, **agent):
     sandbox = {
         "provider": "tests.agents.test_sandbox:Faulty",
-        "options": {"faults": faults, "log": log},
+        "options": {"faults": faults, "log": log, "requests": requests},
         "setup": [["setup"]],
         "command": ["agent"],
         "judge": ["judge"],
@@ -139,6 +140,15 @@ def test_a_failure_of_infrastructure_is_tried_again_and_is_never_a_reward(chat_m
     # The first is left out, the second succeeds afresh, and the third is the agent's own fault.
     assert [(t.reward, t.branch) for t in asyncio.run(scenario()).trajectories] == [(0.5, 0), (0.0, 0)]
     assert [stage for stage, _ in log if stage in ("create", "deleted")] == ["create", "deleted"] * 5
+
+
+def test_a_program_that_gives_up_for_lack_of_room_is_judged(chat_model):
+    async def scenario():
+        async with faulty(chat_model, {"agent": ["exit"]}, Log(), max_turns=1, requests=2) as each:
+            return (await each.respond()).attempt
+
+    attempt = asyncio.run(scenario())
+    assert (attempt.score.value, attempt.truncated) == (0.5, True)
 
 
 def test_the_budget_lets_a_burst_through_and_then_keeps_its_rate():

@@ -211,3 +211,47 @@ def test_a_live_episode_outlasts_an_evaluation_and_another_that_fails(chat_model
     assert (score.value, score.status) == (None, "error")
     assert "raised ValueError: oops" in score.detail
     assert [message["content"] for message in attempt.transcript["messages"]] == ["hi", "ab"] * 2
+
+
+def test_the_beginning_of_a_stop_string_is_not_taken_for_that_of_a_special_token(chat_model):
+    agent = conversation(2, stop="<end")
+    _, requests = played(chat_model, agent, replies=[ids("a", "<", "end")])
+    assert requests[1][0][:10] == OPENING + ids("a", "<eos>", "\n")
+
+
+@pytest.mark.parametrize(("after", "calls"), [("</think>", 0), ("", 0), ("</think>CALL", 1)])
+def test_a_call_that_is_only_thought_of_is_text(chat_model, after, calls):
+    call = '<tool_call>{"name":"look","arguments":{}}</tool_call>'
+
+    async def agent(client):
+        reply = await client.chat.completions.create(model="any", messages=[user("hi")], tools=TOOLS)
+        assert len(reply.choices[0].message.tool_calls or []) == calls
+        assert reply.choices[0].message.content == f"<think>{call}{after.removesuffix('CALL')}"
+        return 1.0
+
+    reply = ids(f"<think>{call}{after.replace('CALL', call)}", "<eos>")
+    played(chat_model, agent, replies=[reply], rollout={"max_new_tokens": 200})
+
+
+def test_the_last_reply_is_the_last_one_asked_for(chat_model):
+    asked, answered = threading.Event(), threading.Event()
+
+    async def slow():
+        asked.set()
+        await asyncio.to_thread(answered.wait)
+        return ids("old", "<eos>")
+
+    async def agent(client):
+        given_up = asyncio.create_task(say(client, [user("hi")]))
+        await asyncio.to_thread(asked.wait)
+        await say(client, [user("hi")])
+        answered.set()
+        await given_up
+        return 1.0
+
+    async def scenario():
+        async with staged(chat_model, replies=[slow, ids("new", "<eos>")]) as stage:
+            return await stage.respond(agent)
+
+    attempt, sequences = asyncio.run(scenario())
+    assert (attempt.transcript["messages"][-1]["content"], len(sequences)) == ("new", 2)

@@ -36,3 +36,7 @@ async def in_company():
 
 def length(response):
     return len(response)
+
+
+def tokens(response_ids):
+    return len(response_ids)
