@@ -16,7 +16,7 @@ from megarl.config.schema import Config
 from megarl.monitor.monitor import Monitor
 from megarl.preflight import Job
 from megarl.processes.network import LOOPBACK
-from megarl.rollout.checks import replays_routes
+from megarl.rollout.limits import replays_routes
 from megarl.rollout.server import ServerSpec
 from megarl.runfolder import RunFolder
 from megarl.weights.load import load_weights
@@ -66,7 +66,7 @@ def _introduction(job: Job, folder: RunFolder) -> str:
     return (
         f"Training {config.model.path} ({job.architecture.family}, {config.model.dtype})\n"
         f"  {config.run.device} learner ranks: {job.ranks}{layout}; "
-        f"SGLang servers: {len(rollout.servers.urls) or rollout.servers.count}; {mode}{replay}\n"
+        f"SGLang servers: {rollout.servers.total}; {mode}{replay}\n"
         f"  logs: {folder.logs}"
     )
 
@@ -83,8 +83,8 @@ def _start_rollouts(job: Job, ranks: Ranks, folder: RunFolder, model: Path) -> A
     learner_threads, server_threads = cpu_threads(config, ranks.local_size)
     if config.run.device == "cpu":
         torch.set_num_threads(learner_threads)
-    nodes = ranks.gather(ray.get_runtime_context().get_node_id())[:: ranks.local_size]
-    if ranks.leader:
+    nodes = ranks.everyones(ray.get_runtime_context().get_node_id())[:: ranks.local_size]
+    if ranks.leads:
         places = find_places(config, nodes)
         spec = ServerSpec(
             model=model,

@@ -84,7 +84,7 @@ def slurm(
     ] = False,
 ) -> None:
     """Submit one run, or one for each point of a sweep, as a Slurm job array."""
-    from megarl.arrays import prepare_array, submit_array
+    from megarl.submit import prepare_array, submit_array
 
     array = prepare_array(config, overrides or [], sweep or [])
     if dry_run:

@@ -1,7 +1,6 @@
 """`megarl eval`: one model, or each checkpoint of a run."""
 
 import contextlib
-import re
 import sys
 import time
 import zlib
@@ -9,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megarl.checkpoint.shelf import Shelf
+from megarl.config.files import literal
 from megarl.config.schema import Config
 from megarl.errors import ConfigError, MegarlError
 from megarl.evaluation.results import Results
@@ -19,6 +19,7 @@ from megarl.evaluation.watcher import Watcher
 from megarl.monitor.console import Console
 from megarl.monitor.monitor import describe_evaluation
 from megarl.monitor.trackers import open_trackers
+from megarl.naming import step_name, step_of
 from megarl.preflight import Job, check_job
 from megarl.prompts.mixture import Mixture, held_out_prompts
 from megarl.rollout.checks import user_code_problems
@@ -34,7 +35,7 @@ def evaluate_model(name: str, overrides: Sequence[str], *, for_watcher: bool = F
     config, console = job.config, Console(sys.stdout, steps=None)
     folder, model = RunFolder(config.run.dir), resolve_model(config.model.path, weights=True)
     results, (label, step) = Results(folder.path), _label(config.model.path, model, folder)
-    label = f"step_{step:06d}" if for_watcher else label
+    label = step_name(step) if for_watcher else label
     out = results.path / label
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -65,7 +66,7 @@ def watch_run(name: str, overrides: Sequence[str]) -> None:
             "--for-watcher",
             name,
             *overrides,
-            f"model.path={_quoted(str(checkpoint))}",
+            f"model.path={literal(str(checkpoint))}",
         ]
 
     with contextlib.closing(Watcher(watch, shelf, results, runner, command)) as watcher:
@@ -83,7 +84,7 @@ def _follow(config: Config, watcher: Watcher, results: Results, console: Console
             if metrics := results.metrics(name):
                 console.say(f"held-out reward at {name}: {describe_evaluation(metrics)}", "bold")
                 for tracker in trackers:
-                    tracker.log(int(name.removeprefix("step_")), metrics)
+                    tracker.log(step_of(name) or 0, metrics)
             else:
                 console.say(f"warning: {name} failed {progress.failures} times: {progress.cause}", "yellow")
                 failed.append(name)
@@ -114,10 +115,5 @@ def _check(name: str, overrides: Sequence[str]) -> tuple[Job, dict[str, Mixture]
 def _label(given: str, model: Path, folder: RunFolder) -> tuple[str, int]:
     """The name of the result, and the step if the model is one of this run's checkpoints."""
     model = model.resolve()
-    step = re.fullmatch(r"step_(\d+)", model.name) if model.parent == folder.checkpoints.resolve() else None
-    return f"{Path(given).resolve().name}-{zlib.crc32(bytes(model)):08x}", int(step[1]) if step else 0
-
-
-def _quoted(text: str) -> str:
-    """As the value of an override, which is YAML with `${...}` in it."""
-    return "'" + text.replace("'", "''").replace("${", "\\${") + "'"
+    step = step_of(model.name) if model.parent == folder.checkpoints.resolve() else None
+    return f"{Path(given).resolve().name}-{zlib.crc32(bytes(model)):08x}", step or 0

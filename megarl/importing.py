@@ -36,6 +36,14 @@ def import_object(path: str) -> Any:
     return getattr(module, name)
 
 
+def callable_problems(key: str, path: str) -> list[str]:
+    """Why `path`, the value of this config key, is nothing to call."""
+    try:
+        return [] if callable(import_object(path)) else [f"{key}: {path} is not a function or a class"]
+    except MegarlError as error:
+        return [f"{key}: {error}"]
+
+
 @functools.cache
 def _run_file(file: Path) -> ModuleType:
     # A name of our own, so that a user's math.py does not replace the standard library's.

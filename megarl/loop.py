@@ -8,7 +8,6 @@ from megarl.cluster.ranks import Ranks
 from megarl.config.schema import Config
 from megarl.learner import Learner
 from megarl.models import Architecture
-from megarl.monitor.journal import trajectories
 from megarl.monitor.monitor import Monitor
 from megarl.records import Batch, Metrics
 from megarl.rollout.feed import Rollouts
@@ -33,7 +32,7 @@ class Loop:
     def run(self) -> None:
         with self.monitor.phase("load"):
             step = self.checkpoints.restore()
-        with self.monitor.recording(self.config, step):
+        with self.monitor.recording(self.config):
             self._run_from(step)
 
     def _run_from(self, step: int) -> None:
@@ -93,5 +92,5 @@ class Loop:
     def _evaluate(self, step: int) -> Metrics:
         """The loop waits for it, so that every response comes from one version."""
         with self.monitor.phase("eval"):
-            evaluation = self.rollouts.evaluate(trajectories(self.folder, step))
+            evaluation = self.rollouts.evaluate(self.folder.held_out(step))
         return self.monitor.evaluated(step, evaluation.metrics, evaluation.examples)

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from omegaconf import OmegaConf
 
 from megarl.algorithms.checks import algorithm_problems
-from megarl.cluster.allocation import cluster_problems
+from megarl.cluster.checks import cluster_problems
 from megarl.config.files import find_config, read_values
 from megarl.config.schema import Config
 from megarl.config.validation import validate
 from megarl.errors import ConfigError, MegarlError
 from megarl.examples import example_folder
 from megarl.models import Architecture, read_architecture
-from megarl.models.layout import fewest_ranks, layout_problems
+from megarl.models.checks import layout_problems
+from megarl.models.layout import fewest_ranks
 from megarl.prompts.mixture import held_out_prompts, training_prompts
 from megarl.rollout.checks import rollout_problems, user_code_problems
 from megarl.weights.source import resolve_model

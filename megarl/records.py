@@ -101,3 +101,9 @@ class Endpoint:
     api_key: str = field(repr=False)
     admin_key: str = field(repr=False)
     incarnation: int = 0
+
+
+@dataclass(frozen=True)
+class SyncResult:
+    metrics: Metrics
+    failed: dict[str, str]  # server's name -> the phase and the reason

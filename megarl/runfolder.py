@@ -7,6 +7,7 @@ from pathlib import Path
 
 from megarl.errors import MegarlError
 from megarl.monitor.history import History
+from megarl.naming import by_step, check_format, step_name
 
 FORMAT = 1
 _CLAIM_SECONDS = 5  # for a run that was just killed to be gone
@@ -21,12 +22,17 @@ class RunFolder:
         self.hf = self.path / "hf"
         self.metrics = History(self.path / "metrics.jsonl")
         self.dropped = History(self.path / "dropped.jsonl")
+        self.snapshots = History(self.path / "snapshots.jsonl")
+        self._held_out = self.path / "eval"
         self._samples = self.path / "samples"
         self._marker = self.path / "run.json"
         self._stop = self.path / "STOP"
 
     def samples(self, step: int) -> Path:
-        return self._samples / f"step_{step:06d}.jsonl"
+        return self._samples / f"{step_name(step)}.jsonl"
+
+    def held_out(self, step: int) -> Path:
+        return self._held_out / f"{step_name(step)}.jsonl"
 
     def claim(self) -> None:
         """Hold the folder until this process ends."""
@@ -44,17 +50,18 @@ class RunFolder:
         self._lock.seek(0)
         if not (text := self._lock.read()):
             print(json.dumps({"format": FORMAT}), file=self._lock, flush=True)
-        elif (found := json.loads(text)["format"]) > FORMAT:
-            raise MegarlError(f"{self.path} has format {found}, from a later megarl; this one reads {FORMAT}")
+        else:
+            check_format(self.path, json.loads(text)["format"], FORMAT)
 
     def rewind(self, step: int) -> None:
         """Forget all that came after `step`. With no checkpoint that is 0, and step 0 is evaluated again."""
         self.metrics.keep_through(step or -1)
         self.dropped.keep_through(step)
-        for path in self._samples.glob("step_*.jsonl"):
-            number = path.stem.removeprefix("step_")
-            if number.isdigit() and int(number) > step:
-                path.unlink()
+        self.snapshots.keep_through(step)
+        for folder in (self._samples, self._held_out):
+            for number, path in by_step(folder, ".jsonl").items():
+                if number > step:
+                    path.unlink()
 
     def request_stop(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)

@@ -38,8 +38,8 @@ from megarl.models.layout import stage_ranges
 from megarl.records import Endpoint
 from megarl.rollout.server import Server, ServerSpec
 from megarl.weights.convert.command import convert
+from megarl.weights.inventory import Inventory
 from megarl.weights.plan import Planner
-from megarl.weights.ranks import Inventory
 from megarl.weights.source import resolve_model
 from megarl.weights.sync.flags import server_flags
 from megarl.weights.sync.publisher import Publisher

@@ -23,9 +23,9 @@ from megarl.rewards.failures import Streak
 from megarl.rewards.function import choice_for
 from megarl.rewards.scorer import Scorer
 from megarl.rewards.scores import ERROR, INFRASTRUCTURE, OK, Answer, Score
-from megarl.rollout.checks import longest_sequence
 from megarl.rollout.client import Client
 from megarl.rollout.generation import Generation, Sampling
+from megarl.rollout.limits import longest_sequence
 from megarl.rollout.pool import Lane
 from megarl.rollout.sampler import Response, Sampler
 

@@ -4,14 +4,13 @@ from collections.abc import Collection, Iterator
 
 from megarl.algorithms.advantages import ADVANTAGES
 from megarl.config.learner import AlgorithmConfig
-from megarl.errors import MegarlError
-from megarl.importing import import_object
+from megarl.importing import callable_problems
 
 LOSS_NAMES = ("grpo", "gspo", "cispo")
 
 
 def algorithm_problems(algorithm: AlgorithmConfig) -> list[str]:
-    """Every fault within the section. Call it beside `megarl.models.layout.layout_problems`."""
+    """Every fault within the section. Call it beside `megarl.models.checks.layout_problems`."""
     problems = [
         *_function_problems("algorithm.loss", algorithm.loss, LOSS_NAMES),
         *_function_problems("algorithm.advantage", algorithm.advantage, ADVANTAGES),
@@ -30,9 +29,5 @@ def _function_problems(key: str, value: str, built_in: Collection[str]) -> Itera
         return
     if ":" not in value:
         yield f"{key}: {value!r} is none of {', '.join(built_in)}, nor pkg.module:fn or file.py:fn"
-        return
-    try:
-        if not callable(import_object(value)):
-            yield f"{key}: {value} is not a function"
-    except MegarlError as error:
-        yield f"{key}: {error}"
+    else:
+        yield from callable_problems(key, value)

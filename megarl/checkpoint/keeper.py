@@ -73,7 +73,7 @@ class Checkpoints:
         self._ranks, self._shelf, self._origin = ranks, shelf, origin
         self._learner, self._rollouts, self._background = learner, rollouts, config.checkpoint.background
         self._timers = {"eval": Timer(config.eval.every), "checkpoint": Timer(config.checkpoint.every)}
-        self._saved_step = origin.step
+        self._saved_step, self._dtype = origin.step, config.model.dtype
         self._staged: Path | None = None
 
     def restore(self) -> int:
@@ -114,7 +114,7 @@ class Checkpoints:
     def _stage(self, step: int) -> Path:
         staged = self._shelf.stage(step)
         (staged / RUN_STATE).mkdir()
-        copy_assets(self._origin.model, staged)
+        copy_assets(self._origin.model, staged, dtype=self._dtype)
         timers = {name: timer.state() for name, timer in self._timers.items()}
         replace(self._origin.manifest, step=step, timers=timers).write(staged)
         return staged

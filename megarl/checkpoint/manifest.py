@@ -10,6 +10,7 @@ from typing import Any
 
 from megarl.config.schema import Config
 from megarl.errors import MegarlError
+from megarl.naming import check_format
 from megarl.prompts.mixture import training_prompts
 
 FORMAT = 1
@@ -57,9 +58,7 @@ class Manifest:
         path = checkpoint / RUN_STATE / _FILE
         try:
             values = json.loads(path.read_text())
-            if values["format"] > FORMAT:
-                later = f"format {values['format']}, from a later megarl; this one reads {FORMAT}"
-                raise MegarlError(f"{checkpoint} has {later}")
+            check_format(checkpoint, values["format"], FORMAT)
             return cls(**values)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise MegarlError(

@@ -1,13 +1,12 @@
 """The folder of checkpoints. One has its final name only while it is complete."""
 
 import os
-import re
 import shutil
 from pathlib import Path
 
 from megarl.evaluation.results import Results
+from megarl.naming import by_step, step_name
 
-_COMPLETE = re.compile(r"step_(\d+)")
 _INCOMPLETE = ".incomplete"
 
 
@@ -17,15 +16,12 @@ class Shelf:
 
     def complete(self) -> list[Path]:
         """Oldest first."""
-        steps = {
-            int(m[1]): path for path in self._path.glob("step_*") if (m := _COMPLETE.fullmatch(path.name))
-        }
-        return [steps[step] for step in sorted(steps)]
+        return list(by_step(self._path).values())
 
     def stage(self, step: int) -> Path:
         """An empty folder to write into."""
         self.sweep()
-        staged = self._path / f"step_{step:06d}{_INCOMPLETE}"
+        staged = self._path / f"{step_name(step)}{_INCOMPLETE}"
         staged.mkdir(parents=True)
         return staged
 

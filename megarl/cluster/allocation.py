@@ -1,11 +1,9 @@
 """How `slurm.nodes` nodes are divided between the learner and the servers."""
 
-import importlib.util
 import math
-import os
 from dataclasses import dataclass
 
-from megarl.config.rollout import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, ServersConfig
+from megarl.config.rollout import ServersConfig
 from megarl.config.schema import Config
 from megarl.errors import ConfigError
 
@@ -57,25 +55,3 @@ def room_problem(servers: ServersConfig, free: list[int]) -> str | None:
         f"the rollout servers need {servers.count * servers.tp} GPUs "
         f"({servers.count} x {servers.tp}{spread}), but the learner leaves {sum(free)} (by node: {by_node})"
     )
-
-
-def cluster_problems(config: Config) -> list[str]:
-    servers, cluster, problems = config.rollout.servers, config.cluster, []
-    if servers.tp % servers.nodes:
-        problems.append(
-            f"rollout.servers.nodes ({servers.nodes}) must divide rollout.servers.tp ({servers.tp})"
-        )
-    if cluster.server_nodes and (servers.urls or cluster.ray_address):
-        problems.append("cluster.server_nodes must be 0 with rollout.servers.urls or cluster.ray_address")
-    if servers.urls and not os.environ.get(ADMIN_KEY_VARIABLE):
-        problems.append(
-            f"rollout.servers.urls needs the servers' --admin-api-key in ${ADMIN_KEY_VARIABLE}, "
-            f"and their --api-key, if they have one, in ${API_KEY_VARIABLE}"
-        )
-    if config.checkpoint.background and not importlib.util.find_spec("nvidia_resiliency_ext"):
-        problems.append(
-            "checkpoint.background needs nvidia-resiliency-ext, which is in megarl's extra `cuda`"
-        )
-    if len({url.rstrip("/") for url in servers.urls}) < len(servers.urls):
-        problems.append("rollout.servers.urls names a server twice")
-    return problems

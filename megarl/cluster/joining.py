@@ -36,7 +36,7 @@ def ray_cluster(
     yield
     ray.shutdown()
     ranks.barrier()  # a rank whose raylet goes first is killed by Ray
-    if ranks.leader:
+    if ranks.leads:
         ClusterFile(folder).remove()
 
 
@@ -51,9 +51,9 @@ def _start_private(config: Config, ranks: Ranks, folder: RunFolder, cleanup: con
         return address
 
     address = ranks.decide(lambda: start(None))
-    if ranks.local_rank == 0 and not ranks.leader:
+    if ranks.local_rank == 0 and not ranks.leads:
         start(address)
-    if ranks.leader and config.cluster.server_nodes:
+    if ranks.leads and config.cluster.server_nodes:
         ClusterFile(folder).write(address, key)
     ranks.barrier()
     return address

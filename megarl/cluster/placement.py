@@ -37,8 +37,8 @@ def find_places(config: Config, learner_nodes: list[str]) -> Places:
 
 def _check_not_shared(learner_nodes: list[str]) -> None:
     """A cluster that is not ours does not tell which of a node's GPUs it offers, so it may offer none."""
-    hosts = {node["NodeManagerAddress"] for node in _nodes() if node["NodeID"] in learner_nodes}
-    for node in _nodes():
+    hosts = {node["NodeManagerAddress"] for node in live_nodes() if node["NodeID"] in learner_nodes}
+    for node in live_nodes():
         if node["NodeManagerAddress"] in hosts and (gpus := int(node["Resources"].get("GPU", 0))):
             raise MegarlError(
                 f"Ray offers {gpus} GPUs on {node['NodeManagerAddress']}, where the learner runs, and might "
@@ -48,7 +48,7 @@ def _check_not_shared(learner_nodes: list[str]) -> None:
 
 def _server_places(config: Config) -> list[list[dict[str, Any]]]:
     servers = config.rollout.servers
-    gpus = servers.tp // servers.nodes if config.run.device == "cuda" else 0
+    gpus = servers.gpus_on_a_node(config.run.device)
     resources = {} if config.cluster.ray_address else {SERVER_NODE: 0.001}
     options = {"num_gpus": gpus, "resources": resources}
     if servers.nodes == 1:
@@ -70,13 +70,13 @@ def _check_room(config: Config, learner_nodes: int) -> None:
     """Waits for the server nodes. Ray would wait for ever for resources that do not exist."""
     servers, cluster = config.rollout.servers, config.cluster
     deadline = time.monotonic() + cluster.timeout
-    while not cluster.ray_address and (joined := len(_nodes()) - learner_nodes) < cluster.server_nodes:
+    while not cluster.ray_address and (joined := len(live_nodes()) - learner_nodes) < cluster.server_nodes:
         if time.monotonic() > deadline:
             count = f"{joined} of {cluster.server_nodes} server nodes"
             raise MegarlError(f"only {count} joined within cluster.timeout; run `megarl node` on each")
         time.sleep(0.2)
     nodes = [
-        node["Resources"] for node in _nodes() if SERVER_NODE in node["Resources"] or cluster.ray_address
+        node["Resources"] for node in live_nodes() if SERVER_NODE in node["Resources"] or cluster.ray_address
     ]
     if config.run.device == "cuda" and (
         problem := room_problem(servers, [int(n.get("GPU", 0)) for n in nodes])
@@ -96,5 +96,5 @@ def cpu_threads(config: Config, learners: int) -> tuple[int, int]:
     return max(1, cores // learners), max(1, cores // servers)
 
 
-def _nodes() -> list[dict[str, Any]]:
+def live_nodes() -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]

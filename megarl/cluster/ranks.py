@@ -1,8 +1,7 @@
-"""The learner's ranks as torchrun started them, and how they agree on things."""
+"""The learner's ranks as torchrun started them."""
 
 import os
 import socket
-from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,16 +12,17 @@ import torch.distributed as dist
 from megarl.cluster.launcher import RENDEZVOUS_VARIABLE
 from megarl.config.schema import Config
 from megarl.errors import MegarlError
+from megarl.peers import Peers
 from megarl.processes.network import LOOPBACK, address_towards, gloo_settings
 
 
-class Ranks:
+class Ranks(Peers):
     """Creating it joins the default process group."""
 
     def __init__(self, config: Config) -> None:
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self.local_rank, self.local_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
-        self.leader, self.timeout = self.rank == 0, config.cluster.timeout
+        self.timeout = config.cluster.timeout
         self.host = self._find_host(config)
         os.environ.update(gloo_settings(self.host))
         os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # SGLang's default; both ends of a sync must agree
@@ -39,23 +39,8 @@ class Ranks:
             backend, store=self._store, rank=self.rank, world_size=self.size, timeout=timeout
         )
         # Control messages use gloo, so that NCCL's watchdog never sees a long wait.
-        self.group: Any = dist.new_group(backend="gloo", timeout=timeout)
-
-    def decide[T](self, decision: Callable[[], T]) -> T:
-        """What `decision` returns on rank 0, which alone calls it."""
-        box: list[Any] = [decision() if self.leader else None]
-        if self.size > 1:
-            dist.broadcast_object_list(box, group=self.group)
-        return box[0]
-
-    def gather[T](self, value: T) -> list[T]:
-        """Every rank's value, in order."""
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self.group)
-        return values
-
-    def barrier(self) -> None:
-        dist.barrier(self.group)
+        group: Any = dist.new_group(backend="gloo", timeout=timeout)
+        super().__init__(group)
 
     def first_to_fail(self) -> bool:
         """True on only one rank. The others' errors are usually echoes of its own."""

@@ -7,6 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from megarl.atomic import write_atomically
 from megarl.errors import MegarlError
 from megarl.processes.child import Child
 from megarl.processes.network import LOOPBACK
@@ -82,8 +83,7 @@ def _main(spec: NodeSpec) -> None:
         _system_config=None if spec.head else quiet,
     )
     node = LocalNode(parameters, head=spec.head is None, shutdown_at_exit=False, spawn_reaper=False)
-    (scratch / "address.new").write_text(node.gcs_address)
-    (scratch / "address.new").rename(scratch / "address")
+    write_atomically(scratch / "address", node.gcs_address.encode())
     while not node.dead_processes():
         time.sleep(1)
 

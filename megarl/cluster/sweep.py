@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from megarl.errors import ConfigError
 
 MAX_POINTS = 1000  # Slurm's default MaxArraySize
-_SHARED = re.compile(r"run(\.dir)?$|slurm(\.|$)")
+_SHARED = re.compile(r"run(\.dir|\.device)?$|slurm(\.|$)")
 _NAME_LENGTH = 120
 
 

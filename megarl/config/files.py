@@ -51,6 +51,12 @@ def read_values(path: Path, overrides: Sequence[str]) -> tuple[dict[Any, Any], l
     return plain, problems
 
 
+def literal(text: str) -> str:
+    """An override's value that is read back as exactly this text."""
+    escaped = re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text)
+    return text if re.fullmatch(r"/[\w./=+-]*", text) else json.dumps(escaped, ensure_ascii=False)
+
+
 def _as_meant(value: str) -> str:
     """Quoted, if YAML would take it for a number of seconds, or part of it for a comment."""
     misread = _CLOCK_TIME.fullmatch(value) or (re.search(r"(^|\s)#", value) and value[0] not in "'\"[{")

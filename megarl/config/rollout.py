@@ -43,6 +43,13 @@ class ServersConfig(Section):
     max_restarts: NonNegativeInt = 3
     """End the run when one server fails again after this many restarts with no step between them."""
 
+    @property
+    def total(self) -> int:
+        return len(self.urls) or self.count
+
+    def gpus_on_a_node(self, device: str) -> int:
+        return self.tp // self.nodes if device == "cuda" else 0
+
 
 class RolloutConfig(Section):
     prompts_per_step: PositiveInt = 32

@@ -1,5 +1,6 @@
 """Turning plain values into a `Config`, with a readable line for each thing that is wrong."""
 
+import contextlib
 import copy
 import difflib
 from collections.abc import Iterator
@@ -49,10 +50,8 @@ def validate(values: dict[Any, Any]) -> Validated:
             result.problems.append(_describe(key, error))
             result.doubtful.add(key)
         _remove(values, error["loc"])
-    try:
+    with contextlib.suppress(ValidationError):
         result.config = Config.model_validate(values)
-    except ValidationError:
-        return result
     return result
 
 

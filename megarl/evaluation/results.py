@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from megarl.errors import MegarlError
+from megarl.atomic import write_atomically
 from megarl.monitor.history import finite
+from megarl.naming import by_step, check_format
 from megarl.records import Metrics
-from megarl.weights.atomic import write_atomically
 
 FORMAT = 1
 
@@ -52,20 +52,16 @@ class Results:
 
     def history(self) -> list[dict[str, Any]]:
         """A line of metrics for each checkpoint that has been evaluated, in the order of their steps."""
-        steps = sorted(int(path.name[5:]) for path in self.path.glob("step_*") if path.name[5:].isdigit())
-        return [{"step": step} | metrics for step in steps if (metrics := self.metrics(f"step_{step:06d}"))]
+        results = {step: self.metrics(path.name) for step, path in by_step(self.path).items()}
+        return [{"step": step} | metrics for step, metrics in results.items() if metrics]
 
 
 def _read(path: Path) -> dict[str, Any] | None:
     try:
         values = json.loads(path.read_bytes())
-        later = values["format"] > FORMAT
+        check_format(path, values["format"], FORMAT)
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
-    if later:
-        raise MegarlError(
-            f"{path} has format {values['format']}, from a later megarl; this one reads {FORMAT}"
-        )
     return dict(values)
 
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from megarl.atomic import atomic_file
 from megarl.config.monitor import EvalConfig
 from megarl.errors import MegarlError
 from megarl.monitor.samples import Example, excerpt
 from megarl.records import Metrics
 from megarl.rewards.scores import FAILURES, OK, Score
-from megarl.weights.atomic import atomic_file
 
 _EXAMPLES = 3
 _MOST_SOURCES = 32

@@ -17,8 +17,8 @@ from megarl.models import Architecture
 from megarl.processes.network import LOOPBACK, gloo_settings
 from megarl.prompts.mixture import Mixture
 from megarl.records import Endpoint
+from megarl.rollout.choice import start_sampler
 from megarl.rollout.client import Client
-from megarl.rollout.samplers import start_sampler
 from megarl.rollout.server import Server, ServerSpec
 
 

@@ -10,6 +10,7 @@ from megarl.config.monitor import WatchConfig
 from megarl.errors import MegarlError
 from megarl.evaluation.results import Progress, Results
 from megarl.evaluation.runners import Runner
+from megarl.naming import step_of
 
 _LOG = "job.log"
 
@@ -61,7 +62,7 @@ class Watcher:
     def caught_up_to(self, step: int) -> bool:
         """Whether the run has got that far, and nothing is left to evaluate."""
         names = [checkpoint.name for checkpoint in self._shelf.complete()]
-        reached = bool(names) and int(names[-1].removeprefix("step_")) >= step
+        reached = any((step_of(name) or 0) >= step for name in names)
         return reached and not self._jobs and not any(map(self._results.awaited, names))
 
     def _start(self, checkpoint: Path) -> None:

@@ -27,7 +27,8 @@ from megarl.learner.shards import weight_shards
 from megarl.learner.tally import Tally
 from megarl.learner.throughput import Meter
 from megarl.models import Architecture
-from megarl.models.layout import batch_layout, layout_problems
+from megarl.models.checks import layout_problems
+from megarl.models.layout import batch_layout
 from megarl.records import Batch, Metrics, Update
 
 

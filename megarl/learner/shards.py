@@ -31,9 +31,7 @@ def sharded_state(chunks: list[HybridModel]) -> dict[str, dict[str, Any]]:
 
 def weight_shards(chunks: list[HybridModel], architecture: Architecture) -> list[Shard]:
     """Live views, in a fixed order. Replicas are included, and the vocabulary's padding is not."""
-    return [
-        shard for entry, layout in _entries(chunks, architecture) for shard in cut(entry, entry.data, layout)
-    ]
+    return [shard for entry, layout in _entries(chunks, architecture) for shard in _cut(entry, layout)]
 
 
 def names_by_tensor(
@@ -44,9 +42,8 @@ def names_by_tensor(
         yield entry.data, {part.box.name for part in layout.parts}
 
 
-def cut(entry: ShardedTensor | ShardedTensorFactory, data: Tensor, layout: Layout) -> list[Shard]:
-    """The shards of `data`, which is laid out as the entry's own tensor."""
-    data = data.detach()
+def _cut(entry: ShardedTensor | ShardedTensorFactory, layout: Layout) -> list[Shard]:
+    data = entry.data.detach()
     if isinstance(entry, ShardedTensor):
         return layout.cut(entry.global_offset, data)
     # A gated MLP's first matrix, whose halves lie apart in the global tensor.

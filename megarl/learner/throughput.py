@@ -41,7 +41,6 @@ class Meter:
         flops = self.flops(tokens, sum(update.loss_tokens for update in batch.updates), pairs)
         tflops = flops / seconds / dist.get_world_size() / 1e12
         metrics = {
-            "perf/train_seconds": seconds,
             "perf/train_tokens_per_second": tokens / seconds,
             "perf/tflops_per_rank": tflops,
             "perf/peak_memory_gib": memory / 2**30,

@@ -49,8 +49,8 @@ class Settings:
             self.refuse(key, "it must be a positive number")
         return float(value)
 
-    def flag(self, key: str, default: bool = False) -> bool:
-        value = self._get(key, default)
+    def flag(self, key: str) -> bool:
+        value = self._get(key, False)
         if type(value) is not bool:
             self.refuse(key, "it must be true or false")
         return value

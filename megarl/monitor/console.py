@@ -24,7 +24,7 @@ _FIGURES = (
     ("grad", "train/grad_norm", "<7.3g"),
 )
 _SHOWN_CHARACTERS = 240
-_PHASES = ("wait", "train", "sync")
+STEP_PHASES = ("wait", "train", "sync")
 
 
 def printable(text: str, *, keep: str = "") -> str:
@@ -78,7 +78,9 @@ class Console:
         for label, key, form in _FIGURES:
             if key in metrics:
                 line.append(f"  {label} ", "dim").append(format(metrics[key], form))
-        line.append("".join(f"  {name} {metrics[f'perf/{name}_seconds']:.1f}s" for name in _PHASES), "dim")
+        line.append(
+            "".join(f"  {name} {metrics[f'perf/{name}_seconds']:.1f}s" for name in STEP_PHASES), "dim"
+        )
         left = self._progress.tasks[0].time_remaining
         if left and not self._console.is_interactive:
             line.append(f"  {timedelta(seconds=round(left))} left")

@@ -9,10 +9,11 @@ from typing import Any
 
 from megarl.config.monitor import MonitorConfig
 from megarl.config.schema import Config
-from megarl.monitor.console import Console
+from megarl.monitor.console import STEP_PHASES, Console
 from megarl.monitor.journal import Journal
 from megarl.monitor.samples import Example, Snapshot, is_shown
 from megarl.records import Metrics
+from megarl.rewards.failures import is_worth_saying
 from megarl.rewards.scores import FAILURES
 from megarl.runfolder import RunFolder
 
@@ -26,7 +27,6 @@ _ACTIVITIES = {
     "checkpoint": "writing a checkpoint",
     "export": "writing the final model",
 }
-_STEP_PHASES = ("wait", "train", "sync")
 _SILENT_STEPS = 10
 
 
@@ -60,9 +60,9 @@ class Monitor:
         self._journal: Journal | None = None
 
     @contextlib.contextmanager
-    def recording(self, config: Config, step: int) -> Iterator[None]:
-        """Inside it, `record` goes on from `step`."""
-        self._journal, failed = Journal(config, self._folder, step) if self._console else None, True
+    def recording(self, config: Config) -> Iterator[None]:
+        """Inside it, `record` goes on from what the run's folder holds."""
+        self._journal, failed = Journal(config, self._folder) if self._console else None, True
         try:
             yield
             failed = False
@@ -95,7 +95,7 @@ class Monitor:
 
     def trained(self, step: int, metrics: Metrics, examples: list[Example]) -> Metrics:
         """Show a step. Returns its metrics with the times of its phases."""
-        seconds = {name: self._seconds[name] for name in _STEP_PHASES}
+        seconds = {name: self._seconds[name] for name in STEP_PHASES}
         seconds["step"] = sum(seconds.values())
         metrics = metrics | {f"perf/{name}_seconds": value for name, value in seconds.items()}
         if self._console:
@@ -122,8 +122,8 @@ class Monitor:
         for line in dropped:
             reason = line["reason"]
             self._dropped[reason] += 1
-            # The 1st, 10th, 100th ... of each reason that the user did not ask for.
-            if reason in ("too long", "rejected") and str(count := self._dropped[reason]).rstrip("0") == "1":
+            # These are the reasons that the user did not ask for.
+            if reason in ("too long", "rejected") and is_worth_saying(count := self._dropped[reason]):
                 self.warn(
                     f"prompts skipped so far as {reason}: {count} ({line['detail']}). "
                     f"{self._folder.dropped.path.name} lists them"

@@ -1,7 +1,7 @@
 """Checking a config, and working out where a run would go and whether it would fit."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import psutil
 
@@ -12,7 +12,7 @@ from megarl.planning.memory import RankMemory, learner_memory, server_weights, s
 from megarl.preflight import Job, check_job
 from megarl.prompts.mixture import training_prompts
 from megarl.prompts.tokens import Tokenizer
-from megarl.rollout.checks import longest_prompt
+from megarl.rollout.limits import longest_prompt
 from megarl.weights.source import resolve_model
 
 GIB = 1 << 30
@@ -48,6 +48,11 @@ def make_plan(name: str, overrides: Sequence[str]) -> tuple[Plan, Job | None]:
         server_weight_bytes=server_weights(config, architecture),
         sync_bytes=sync_bytes(config, architecture),
     )
+    if config.cluster.server_nodes and "nodes" not in config.slurm.model_fields_set:  # started by hand
+        learner_nodes = -(-job.ranks // config.slurm.gpus_per_node) if config.run.device == "cuda" else 1
+        slurm = config.slurm.model_copy(update={"nodes": learner_nodes + config.cluster.server_nodes})
+        config = config.model_copy(update={"slurm": slurm})
+        job = replace(job, config=config)
     try:
         plan.placement = allocate(config, job.ranks)
     except ConfigError as error:

@@ -49,11 +49,11 @@ class Child:
             self._guardian.wait(wait)
         return self._guardian.poll() is None
 
-    def last_words(self, lines: int = 12) -> str:
+    def last_words(self) -> str:
         """The end of its log, for an error message."""
         with self.log.open("rb") as file:
             file.seek(max(0, self.log.stat().st_size - 4096))
-            tail = file.read().decode(errors="replace").splitlines()[-lines:]
+            tail = file.read().decode(errors="replace").splitlines()[-12:]
         return "\n    ".join([f"{self.log} ends:", *tail])
 
     def stop(self) -> None:

@@ -9,11 +9,11 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def die_with_parent(parent: int, how: signal.Signals = signal.SIGKILL) -> None:
-    """Have the kernel signal this process when `parent` ends, or do so now if it has ended already."""
-    _prctl(_PR_SET_PDEATHSIG, how)
+def die_with_parent(parent: int) -> None:
+    """Have the kernel kill this process when `parent` ends, or do so now if it has ended already."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
-        os.kill(os.getpid(), how)
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def adopt_orphans() -> None:

@@ -9,6 +9,11 @@ from megarl.rewards.scores import Score
 _MOST_KINDS = 64  # of `once`, whose messages may quote what a client sent
 
 
+def is_worth_saying(count: int) -> bool:
+    """The 1st, 10th, 100th ... time that something happens."""
+    return str(count).rstrip("0") == "1"
+
+
 class Streak:
     """Failures in a row, in the order asked. Failures are often quicker, and so arrive together."""
 
@@ -34,10 +39,10 @@ class Notices:
         self._waiting: list[str] = []
 
     def failed(self, subject: str, name: str, score: Score) -> None:
-        """The worker's log gets every failure, and the console the 1st, 10th, 100th ... of each kind."""
+        """The worker's log gets every failure, and the console a few of each kind."""
         self._failures[name, score.status] += 1
         print(f"{subject}: {score.status}: {score.detail!r}", file=sys.stderr)
-        if str(count := self._failures[name, score.status]).rstrip("0") == "1":
+        if is_worth_saying(count := self._failures[name, score.status]):
             self._waiting.append(f"{subject} {score.detail} ({score.status} number {count})")
 
     def once(self, message: str) -> None:

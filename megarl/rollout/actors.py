@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import ray
 
-from megarl.cluster.placement import Places
+from megarl.cluster.placement import Places, live_nodes
 from megarl.config.schema import Config
 from megarl.errors import MegarlError
 from megarl.models import Architecture
@@ -35,7 +35,7 @@ def start_actors(config: Config, architecture: Architecture, spec: ServerSpec, p
         remote = ray.remote(kind).options(name=name, **{"max_concurrency": _UNLIMITED} | options)
         return remote.remote(spec.logs / f"{name}.log", Path.cwd(), *arguments)
 
-    nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    nodes = {node["NodeID"]: node["Resources"] for node in live_nodes()}
     check_resources(config, nodes, [at["scheduling_strategy"].node_id for at in places.beside_learner])
     reserved = config.resources
     homes = [reserving(reserved.worker, at) for at in places.beside_learner]

@@ -1,20 +1,14 @@
-"""What the rollout settings imply for a given model, and what can be wrong with them."""
-
-import math
+"""What can be wrong with the rollout side's settings, and with the user's code that it runs."""
 
 from megarl.agents.checks import agent_problems
-from megarl.config.rollout import RolloutConfig
+from megarl.algorithms.advantages import ADVANTAGES
 from megarl.config.schema import Config
-from megarl.errors import MegarlError
-from megarl.importing import import_object
+from megarl.importing import callable_problems
 from megarl.models import Architecture
-from megarl.models.layout import sequence_multiple
 from megarl.monitor.trackers import tracker_problems
 from megarl.prompts.files import PromptFile
 from megarl.rewards.checks import reward_problems
-
-# SGLang keeps this much of the context for itself.
-_CONTEXT_MARGIN = 2
+from megarl.rollout.limits import flag_name, longest_prompt
 
 # SGLang flags that megarl sets or relies on, and the config key to use instead, if there is one.
 _OWN_FLAGS = {
@@ -28,36 +22,6 @@ _OWN_FLAGS = {
 }
 
 
-def replays_routes(rollout: RolloutConfig, architecture: Architecture) -> bool:
-    return rollout.replay_routes and bool(architecture.moe_layers)
-
-
-def longest_sequence(config: Config, architecture: Architecture, *, training: bool) -> tuple[int, str]:
-    """The most tokens that a prompt and its response may have together, and what sets that limit."""
-    capacity, context = config.learner.max_tokens_per_microbatch, architecture.max_positions
-    positions = capacity - capacity % math.lcm(sequence_multiple(config.parallel), config.parallel.tp)
-    limits = [(context - _CONTEXT_MARGIN, f"the model's context ({context})")]
-    if training:
-        limits.append((positions + 1, f"learner.max_tokens_per_microbatch ({capacity})"))
-    for flag, value in config.rollout.servers.args.items():
-        if _flag_name(flag) in ("context_length", "max_total_tokens") and isinstance(value, int):
-            limits.append((value - _CONTEXT_MARGIN, f"rollout.servers.args.{flag} ({value})"))
-    return min(limits)
-
-
-def longest_prompt(config: Config, architecture: Architecture, *, training: bool = True) -> tuple[int, str]:
-    """The most tokens that a prompt may have, and what sets that limit."""
-    length, name = longest_sequence(config, architecture, training=training)
-    limits = [(length - (config.rollout.max_new_tokens if training else held_out_tokens(config)), name)]
-    if training and config.data.max_prompt_tokens:
-        limits.append((config.data.max_prompt_tokens, "data.max_prompt_tokens"))
-    return min(limits)
-
-
-def held_out_tokens(config: Config) -> int:
-    return config.eval.max_new_tokens or config.rollout.max_new_tokens
-
-
 def rollout_problems(config: Config, architecture: Architecture | None) -> list[str]:
     rollout, servers, problems = config.rollout, config.rollout.servers, []
     if rollout.top_p != 1 or rollout.top_k != -1:
@@ -65,10 +29,12 @@ def rollout_problems(config: Config, architecture: Architecture | None) -> list[
             "rollout.top_p must be 1 and rollout.top_k -1: the learner takes logprobs over the whole "
             "vocabulary, so truncated sampling would bias the gradient"
         )
+    if rollout.group_size == 1 and config.algorithm.advantage in ADVANTAGES:
+        problems.append("rollout.group_size must be above 1: an advantage compares a group's responses")
     if servers.tp % servers.ep:
         problems.append(f"rollout.servers.ep ({servers.ep}) must divide rollout.servers.tp ({servers.tp})")
     for flag in servers.args:
-        if (name := _flag_name(flag)) in _OWN_FLAGS:
+        if (name := flag_name(flag)) in _OWN_FLAGS:
             instead = f"; set {_OWN_FLAGS[name]} instead" if _OWN_FLAGS[name] else ""
             problems.append(f"rollout.servers.args.{flag} is megarl's to set{instead}")
     return problems + (_model_problems(config, architecture) if architecture else [])
@@ -78,11 +44,7 @@ def user_code_problems(config: Config, files: list[PromptFile]) -> list[str]:
     problems = reward_problems(config.reward, files) + tracker_problems(config.monitor)
     problems += agent_problems(config, files)
     for key, path in (("filter.function", config.filter.function), ("rollout.buffer", config.rollout.buffer)):
-        try:
-            if path is not None and not callable(import_object(path)):
-                problems.append(f"{key}: {path} cannot be called")
-        except MegarlError as error:
-            problems.append(f"{key}: {error}")
+        problems += callable_problems(key, path) if path else []
     return problems
 
 
@@ -105,7 +67,3 @@ def _model_problems(config: Config, architecture: Architecture) -> list[str]:
         heads = f"the model's {architecture.attention.heads} attention heads"
         problems.append(f"rollout.servers.tp ({servers.tp}) must divide {heads}")
     return problems
-
-
-def _flag_name(flag: str) -> str:
-    return flag.lstrip("-").replace("-", "_")

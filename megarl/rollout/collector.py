@@ -10,9 +10,9 @@ from megarl.errors import MegarlError
 from megarl.prompts.ledger import Draw
 from megarl.prompts.mixture import Mixture
 from megarl.rollout.buffer import Entry
-from megarl.rollout.sampler import together
 from megarl.rollout.saved import samples_file
 from megarl.rollout.schedule import Drop, Schedule
+from megarl.rollout.tasks import together
 from megarl.rollout.worker import Worker
 from megarl.storage import read_tree, write_tree
 

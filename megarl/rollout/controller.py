@@ -19,8 +19,8 @@ from megarl.rollout.buffer import Entry, OldestFirst
 from megarl.rollout.collector import Collector
 from megarl.rollout.fleet import Fleet, Supervisor
 from megarl.rollout.report import StepReport, step_metrics
-from megarl.rollout.sampler import together
 from megarl.rollout.schedule import Drop, Schedule
+from megarl.rollout.tasks import together
 from megarl.rollout.worker import Worker
 
 _EXAMPLES = 2
@@ -84,7 +84,7 @@ class Controller:
         notices, fleet.notices = fleet.notices, []
         servers = self._config.rollout.servers
         summary = (
-            f"{len(fleet.running)} of {len(servers.urls) or servers.count} servers up, "
+            f"{len(fleet.running)} of {servers.total} servers up, "
             f"{len(schedule.in_flight)} groups being generated or scored, {len(schedule.buffer)} ready"
         )
         return Status(fleet.needs_weights, notices, summary)
@@ -133,12 +133,11 @@ class Controller:
         """One reference, in a list so that Ray passes on the reference and not the batch."""
         return [self._batches[data_rank][stage]]
 
-    async def evaluate(self, trajectories: Path | None = None) -> Evaluation:
+    async def evaluate(self, trajectories: Path) -> Evaluation:
         """It leaves the ledger alone, so it has no effect on the order of training."""
         trials = await together(map(self._try, self._held_out.values()))
         sets = dict(zip(self._held_out, trials, strict=True))
-        if trajectories:
-            await asyncio.to_thread(write_trajectories, trajectories, sets)
+        await asyncio.to_thread(write_trajectories, trajectories, sets)
         return summarise(sets, self._config.eval)
 
     async def save(self, folder: Path) -> None:

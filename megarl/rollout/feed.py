@@ -1,10 +1,10 @@
 """The rollout side as the learner's ranks see it. Every method is called by all ranks together."""
 
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import ray
 
@@ -12,19 +12,11 @@ from megarl.cluster.ranks import Ranks
 from megarl.errors import MegarlError
 from megarl.evaluation.scores import Evaluation
 from megarl.monitor.monitor import Monitor
-from megarl.records import Batch, BatchLayout, Endpoint, Metrics
+from megarl.records import Batch, BatchLayout, Endpoint, Metrics, SyncResult
 from megarl.rollout.actors import CONTROLLER, plain_errors
 from megarl.rollout.report import StepReport
 
 _POLL_SECONDS = 1.0
-
-
-class SyncResult(Protocol):
-    @property
-    def metrics(self) -> Metrics: ...
-
-    @property
-    def failed(self) -> Mapping[str, str]: ...
 
 
 @dataclass(frozen=True)
@@ -62,7 +54,7 @@ class Rollouts:
         self._version = version
         servers = self._call("begin_sync")
         result = self._send_weights(version, servers)
-        return result.metrics | self._call("end_sync", version, servers, dict(result.failed))
+        return result.metrics | self._call("end_sync", version, servers, result.failed)
 
     def next(self, stop: Callable[[], bool], dump: Path | None) -> tuple[Batch, StepReport] | None:
         """This rank's part of the next step's batch, or None if `stop` says so first."""
@@ -90,7 +82,7 @@ class Rollouts:
 
         A call that `generates` may depend on a restarted server, so it gives that server weights.
         """
-        reply = getattr(self._controller, method).remote(*arguments) if self._ranks.leader else None
+        reply = getattr(self._controller, method).remote(*arguments) if self._ranks.leads else None
         while True:
             news = self._ranks.decide(lambda: self._poll(reply, stop))
             if news is _News.NEEDS_WEIGHTS and generates:

@@ -10,7 +10,7 @@ from typing import Protocol
 from megarl.config.rollout import ServersConfig
 from megarl.errors import MegarlError
 from megarl.records import Endpoint
-from megarl.rollout.sampler import together
+from megarl.rollout.tasks import together
 
 RETRY_SECONDS = 1.0
 _PLACEMENT_SECONDS = 60  # allowed, beyond the server's own start, for finding it a place

@@ -30,7 +30,7 @@ def check_resources(config: Config, nodes: Mapping[str, Mapping[str, float]], ho
         _take(
             "worker", _amounts(resources.worker), [*free.values()] if resources.worker.gpus else [free[home]]
         )
-    gpus = servers.tp // servers.nodes if config.run.device == "cuda" else 0
+    gpus = servers.gpus_on_a_node(config.run.device)
     for _ in range(0 if servers.urls else servers.count * servers.nodes):
         _take("server", _amounts(resources.server) | {"GPU": gpus}, list(free.values()))
 

@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Coroutine, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from megarl.config.schema import Config
+from megarl.errors import MegarlError
 from megarl.evaluation.scores import Attempt, Trial
 from megarl.models import Architecture
 from megarl.prompts.files import Prompt
@@ -18,10 +19,11 @@ from megarl.prompts.tokens import Tokenizer
 from megarl.records import Group, Trajectory
 from megarl.rewards.scorer import Scorer
 from megarl.rewards.scores import INFRASTRUCTURE, OK, Answer, Score
-from megarl.rollout.checks import held_out_tokens, longest_prompt, replays_routes
 from megarl.rollout.client import Client, Rejected
 from megarl.rollout.generation import Generation, RouteFormat, Sampling
+from megarl.rollout.limits import held_out_tokens, longest_prompt, replays_routes
 from megarl.rollout.pool import Lane
+from megarl.rollout.tasks import together
 
 _HELD_OUT_REQUESTS = 1024  # at once, for each server: each one holds a connection
 _HELD_OUT_EPOCH = -1  # so that evaluation shares no seed with training
@@ -67,7 +69,10 @@ class Sampler:
         return self._scorer.notices.take()
 
     def begin(self, prompt: Prompt, seeds: Iterable[int]) -> list[Generation]:
-        ids = self._encode(prompt)
+        try:
+            ids = self._encode(prompt)
+        except MegarlError as error:  # a resume would draw it again, so it must not end the run
+            raise Rejected(str(error)) from None
         if ids and len(ids) > self._longest:
             room = f"{self._limited_by} leaves {self._longest} beside rollout.max_new_tokens"
             raise TooLong(f"prompt {prompt.id!r} has {len(ids)} tokens, and {room}")
@@ -98,7 +103,7 @@ class Sampler:
             self.training, max_new_tokens=held_out_tokens(config), temperature=temperature, routes=None
         )
         longest, _ = longest_prompt(config, self._architecture, training=False)
-        requests = _HELD_OUT_REQUESTS * config.rollout.servers.count / config.rollout.workers
+        requests = _HELD_OUT_REQUESTS * config.rollout.servers.total / config.rollout.workers
         turn = asyncio.Semaphore(math.ceil(requests / samples))
 
         async def trial(row: int, prompt: Prompt) -> Trial:
@@ -144,13 +149,3 @@ class Sampler:
         score = await self._scorer.score(answer)
         attempt = Attempt(text, len(generation.tokens), not generation.stopped, generation.versions[0], score)
         return Response(attempt, [generation.trajectory(text, 0.0)] if sampling is self.training else [])
-
-
-async def together[T](calls: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Like `asyncio.gather`, but the first error also ends the other calls."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(call) for call in calls]
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-    return [task.result() for task in tasks]

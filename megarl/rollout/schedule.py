@@ -15,7 +15,7 @@ from megarl.prompts.ledger import BUFFERED, Draw, Ledger
 from megarl.prompts.retirement import Retirement
 from megarl.rollout.buffer import Buffer, Entry
 
-TOO_LONG, RETIRED = "too long", "retired"
+TOO_LONG, REJECTED, RETIRED = "too long", "rejected", "retired"
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Schedule:
         self._again: deque[Draw] = deque()  # drawn before a resume, and to be started afresh
         self._drops: list[Drop] = []  # since the last step
         self._streak = Counter[str]()
-        self._too_long: set[int] = set()
+        self._unusable: set[int] = set()
 
     def admit(self, version: int) -> list[Draw]:
         """The prompts that may start, now that all servers have at least this version."""
@@ -70,10 +70,10 @@ class Schedule:
         del self.in_flight[drop.draw]
         self._record(drop)
         self._streak[drop.reason] += 1
-        if drop.reason == TOO_LONG:
-            self._too_long.add(drop.draw.row)
-            if len(self._too_long) == self.ledger.rows:
-                raise MegarlError(f"every training prompt is too long; the last: {drop.detail}")
+        if drop.reason in (TOO_LONG, REJECTED):
+            self._unusable.add(drop.draw.row)
+            if len(self._unusable) == self.ledger.rows:
+                raise MegarlError(f"every training prompt is {drop.reason}; the last: {drop.detail}")
         if self._streak.total() >= self._max_drops:
             reasons = ", ".join(f"{reason}: {count}" for reason, count in self._streak.most_common())
             raise MegarlError(

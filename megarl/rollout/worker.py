@@ -21,14 +21,15 @@ from megarl.prompts.order import sample_seed
 from megarl.records import BatchLayout, Endpoint, Group
 from megarl.rollout.batching import UpdatePlan
 from megarl.rollout.buffer import Entry
+from megarl.rollout.choice import start_sampler
 from megarl.rollout.client import Client, Rejected
 from megarl.rollout.generation import Generation
 from megarl.rollout.packing import pack
 from megarl.rollout.pool import Lane
-from megarl.rollout.sampler import TooLong, Unscored, together
-from megarl.rollout.samplers import start_sampler
+from megarl.rollout.sampler import TooLong, Unscored
 from megarl.rollout.saved import read_samples, write_samples
-from megarl.rollout.schedule import TOO_LONG, Drop
+from megarl.rollout.schedule import REJECTED, TOO_LONG, Drop
+from megarl.rollout.tasks import together
 
 
 class Store(Protocol):
@@ -84,7 +85,7 @@ class Worker:
         except TooLong as error:
             return Drop(draw, TOO_LONG, str(error))
         except Rejected as error:
-            return Drop(draw, "rejected", str(error))
+            return Drop(draw, REJECTED, str(error))
         except Unscored as error:
             return Drop(draw, "reward failed", str(error))
         rewards = [first.reward for first, *_ in group.episodes()]

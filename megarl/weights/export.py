@@ -10,16 +10,17 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from megarl.atomic import write_atomically
 from megarl.boxes import Box, Shard
 from megarl.errors import MegarlError
 from megarl.models import Architecture
-from megarl.weights.atomic import write_atomically
+from megarl.peers import Peers
 from megarl.weights.formats import safetensors
 from megarl.weights.formats.safetensors import BUCKETS_PER_FILE, ITEMSIZE, Entry
 from megarl.weights.gather import Gather
+from megarl.weights.inventory import HEAD, Inventory
 from megarl.weights.packing import raw_bytes
 from megarl.weights.plan import buckets, split
-from megarl.weights.ranks import HEAD, Inventory, Ranks
 from megarl.weights.source import copy_assets
 from megarl.weights.stored import StoredWeights
 
@@ -34,7 +35,7 @@ def export_model(
     bucket_bytes: int = 256 << 20,
 ) -> None:
     """Collective. `source` gives the config, the tokenizer and any layers that are not trained."""
-    ranks = Ranks(group)
+    ranks = Peers(group)
     inventory = Inventory.collect(ranks, architecture, shards)
     draft = dest.with_name(f"{dest.name}.partial")
     stored = StoredWeights(source, architecture) if architecture.mtp_layers else None
@@ -47,7 +48,7 @@ class FolderWriter:
 
     def __init__(
         self,
-        ranks: Ranks,
+        ranks: Peers,
         inventory: Inventory,
         bucket_bytes: int,
         *,

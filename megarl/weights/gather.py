@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 
 from megarl.boxes import Box, Shard
+from megarl.peers import Peers
+from megarl.weights.inventory import Inventory
 from megarl.weights.packing import pack, unpack
 from megarl.weights.plan import Piece, Planner
-from megarl.weights.ranks import Inventory, Ranks
 
 
 class _Transfer(NamedTuple):
@@ -24,7 +25,7 @@ class _Transfer(NamedTuple):
 class Gather:
     """A plan that can be run many times. In round k, each rank assembles its k-th bucket."""
 
-    def __init__(self, ranks: Ranks, inventory: Inventory, wanted: Mapping[int, list[list[Box]]]) -> None:
+    def __init__(self, ranks: Peers, inventory: Inventory, wanted: Mapping[int, list[list[Box]]]) -> None:
         self._ranks, self._inventory = ranks, inventory
         self._buckets = wanted.get(ranks.rank, [])
         planner = Planner(inventory.holdings)

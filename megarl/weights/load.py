@@ -8,7 +8,7 @@ import torch
 from megarl.boxes import Box, Shard
 from megarl.errors import MegarlError
 from megarl.models import Architecture
-from megarl.weights.ranks import EMBEDDING, HEAD
+from megarl.weights.inventory import EMBEDDING, HEAD
 from megarl.weights.stored import StoredWeights
 
 _COMPARED_ROWS = 256

@@ -16,9 +16,9 @@ from megarl.config.schema import Config
 from megarl.models import read_architecture
 from megarl.prompts.files import Prompt
 from megarl.records import Endpoint
+from megarl.rollout.choice import start_sampler
 from megarl.rollout.client import Client
 from megarl.rollout.pool import Lane
-from megarl.rollout.samplers import start_sampler
 
 # Like Qwen3's, it leaves the reasoning (here, up to a full stop) out of earlier replies when asked to.
 TEMPLATE = (

@@ -215,7 +215,7 @@ def test_a_live_episode_outlasts_an_evaluation_and_another_that_fails(chat_model
 
 def test_the_beginning_of_a_stop_string_is_not_taken_for_that_of_a_special_token(chat_model):
     agent = conversation(2, stop="<end")
-    _, requests = played(chat_model, agent, replies=[ids("a", "<", "end")])
+    _, requests = played(chat_model, agent, replies=[ids("a", "<", "end", "<eos>")])
     assert requests[1][0][:10] == OPENING + ids("a", "<eos>", "\n")
 
 

@@ -1,6 +1,7 @@
 """A real learner's checkpoint meets a real full disk: a small tmpfs in a mount namespace of its own."""
 
 import functools
+import json
 import shutil
 import subprocess
 import sys
@@ -37,6 +38,7 @@ def save_until_the_disk_is_full(job_file, disk):
         return Checkpoints(job.config, one_rank, shelf, origin, learner, no_rollouts)
 
     keeper().save(1)
+    assert json.loads((disk / "step_000001/config.json").read_text())["dtype"] == job.config.model.dtype
     size = shutil.disk_usage(disk).used
     for room in (size // 2, 0):  # it runs out among the weights, and then at the first file
         with (disk / "ballast").open("ab") as ballast:

@@ -81,7 +81,6 @@ def test_metrics_are_those_of_the_whole_batch(model, parallel):
         "train/expert_load_max": (load.max(1) / load.mean(1)).mean(),
         "train/experts_idle": load[:, IDLE_EXPERT].size / load.size,
         "train/skipped_updates": 0,
-        "perf/train_tokens_per_second": len(mask) / metrics["perf/train_seconds"],
         "perf/mfu": metrics["perf/tflops_per_rank"] / 2,
     }
     assert {key: metrics[key] for key in expected} == pytest.approx(expected, rel=1e-4)
@@ -96,10 +95,12 @@ def counted_flops(job):
         return 2 * left[0] * left[1] * right[1]
 
     learner = make_learner(job.config)
+    batch = job.batch(job.batches[0], learner)
     with FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: added_in_place}) as counter:
-        metrics = learner.step(job.batch(job.batches[0], learner), 1)
+        metrics = learner.step(batch, 1)
     linear = sum(n for op, n in counter.get_flop_counts()["Global"].items() if "attention" not in str(op))
-    return metrics["perf/tflops_per_rank"] * metrics["perf/train_seconds"] * 1e12, linear
+    seconds = sum(update.tokens for update in batch.updates) / metrics["perf/train_tokens_per_second"]
+    return metrics["perf/tflops_per_rank"] * seconds * 1e12, linear
 
 
 def test_reported_flops_are_the_matrix_products_that_ran(model):

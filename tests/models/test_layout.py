@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megarl.config.learner import ParallelConfig
-from megarl.models.layout import batch_layout, fewest_ranks, layout_problems, stage_ranges
+from megarl.models.checks import layout_problems
+from megarl.models.layout import batch_layout, fewest_ranks, stage_ranges
 from tests.learner.cases import make_config
 
 CUDA = {"run": {"device": "cuda"}}

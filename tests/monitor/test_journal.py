@@ -5,17 +5,17 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from megarl.config.monitor import MonitorConfig, WandbConfig
 from megarl.config.schema import Config
-from megarl.monitor.journal import Journal, snapshots, trajectories
+from megarl.monitor.journal import Journal
 from megarl.monitor.samples import Snapshot
 from megarl.runfolder import RunFolder
 
 
 def record(folder, start, rewards, **monitor):
     folder.rewind(start)
-    journal = Journal(Config.model_construct(monitor=MonitorConfig(**monitor)), folder, start)
+    journal = Journal(Config.model_construct(monitor=MonitorConfig(**monitor)), folder)
     for step, reward in enumerate(rewards, start + 1):
-        trajectories(folder, step).parent.mkdir(exist_ok=True)
-        trajectories(folder, step).touch()
+        folder.held_out(step).parent.mkdir(exist_ok=True)
+        folder.held_out(step).touch()
         journal.record(step, {"rollout/reward": reward}, [], Snapshot([], None))
     journal.close(failed=False)
 
@@ -27,8 +27,8 @@ def test_after_a_resume_every_record_has_each_step_once(tmp_path):
     first, *scalars = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("rollout/reward")
     assert math.isnan(first.value)
     assert [(scalar.step, scalar.value) for scalar in scalars] == [(2, 0.25), (3, 0.5)]
-    assert [line["step"] for line in snapshots(folder).read()] == [1, 2, 3]
-    assert [trajectories(folder, step).exists() for step in (2, 3, 4)] == [True, True, False]
+    assert [line["step"] for line in folder.snapshots.read()] == [1, 2, 3]
+    assert [folder.held_out(step).exists() for step in (2, 3, 4)] == [True, True, False]
 
 
 def test_wandb_gets_the_metrics_under_one_id_across_a_resume(tmp_path, monkeypatch):

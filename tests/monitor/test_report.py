@@ -5,7 +5,6 @@ import pytest
 
 from megarl.errors import MegarlError
 from megarl.evaluation.results import Results
-from megarl.monitor.journal import snapshots
 from megarl.monitor.report.page import write_report
 from megarl.monitor.report.runs import read_runs
 from megarl.monitor.samples import Example, Snapshot
@@ -34,7 +33,7 @@ def make_run(path, steps=3):
     for step in range(1, steps + 1):
         metrics = {"rollout/reward": step / 10, "train/grad_norm": None, "train/logprob_gap_max": 0.0}
         folder.metrics.append(step, [metrics])
-    snapshots(folder).append(1, [asdict(Snapshot([Example("\u202e\x1b", MARKUP, 1.0, False)], [[0, 4]]))])
+    folder.snapshots.append(1, [asdict(Snapshot([Example("\u202e\x1b", MARKUP, 1.0, False)], [[0, 4]]))])
     folder.config.write_text(MARKUP)
     return path
 

@@ -24,6 +24,11 @@ def test_every_shipped_config_has_a_plan_that_fits(name, tmp_path, moe_model):
         assert weights / 1e9 == pytest.approx(SHAPES[name][1], rel=0.01)
 
 
+def test_server_nodes_that_are_started_by_hand_need_no_slurm_section(tmp_path, moe_model):
+    plan, _ = make_plan(str(write_job(tmp_path, moe_model)), ["cluster.server_nodes=1"])
+    assert (plan.errors, plan.placement.server_nodes) == ([], 1)
+
+
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [

@@ -1,6 +1,8 @@
 import json
+import resource
 import socket
 
+import psutil
 import pytest
 
 from megarl.config.data import CodeConfig, RewardConfig
@@ -40,6 +42,18 @@ def reward():
 )
 def test_a_right_program_earns_1(reward, response, tests):
     assert reward(response, tests).value == 1
+
+
+def test_a_program_has_its_own_limit_on_memory_and_not_the_reward_process():
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    limit = psutil.Process().memory_info().data + (1 << 30)
+    program = f"import mmap; mmap.mmap(-1, {limit}, mmap.MAP_PRIVATE); print(2 * int(input()))"
+    reward = code_reward(RewardConfig(function="code", code=CodeConfig(memory_mb=(limit >> 20) + 200)))
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, before[1]))
+    try:
+        assert reward(program, DOUBLE).value == 1
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
 @pytest.mark.parametrize("runner", ["bubblewrap", "unconfined"])

@@ -219,7 +219,8 @@ def test_a_step_does_not_wait_for_a_slow_group_that_has_time():
     ("reason", "expected"),
     [
         (TOO_LONG, "every training prompt is too long"),
-        ("rejected", "20 groups in a row were dropped.* rejected: 20"),
+        ("rejected", "every training prompt is rejected"),
+        ("filtered", "20 groups in a row were dropped.* filtered: 20"),
     ],
 )
 def test_a_run_that_can_never_fill_a_batch_says_why(reason, expected):

@@ -8,7 +8,6 @@ from typing import Any
 
 from megarl.errors import MegarlError
 from megarl.evaluation.results import Results
-from megarl.monitor.journal import snapshots
 from megarl.runfolder import RunFolder
 
 
@@ -37,7 +36,7 @@ def _read(folder: RunFolder, name: str) -> Run:
         for line in Results(folder.path).history():
             steps[line["step"]] = line | steps.get(line["step"], {})
         config = folder.config.read_text(errors="replace") if folder.config.exists() else ""
-        run = Run(name, [steps[step] for step in sorted(steps)], snapshots(folder).read(), config)
+        run = Run(name, [steps[step] for step in sorted(steps)], folder.snapshots.read(), config)
     except OSError as error:
         raise MegarlError(f"cannot read {error.filename}: {error.strerror}") from None
     if not run.lines:

@@ -44,7 +44,7 @@ class Sandbox:
         """`given` is the text of stdin, or the arguments of `function`."""
         config, most = self._config, self._config.output_mb << 20
         limits = {"RLIMIT_CPU": config.seconds, "RLIMIT_AS": config.memory_mb << 20, "RLIMIT_FSIZE": most}
-        limits |= {"RLIMIT_NOFILE": 64, "RLIMIT_CORE": 0}
+        limits |= {"RLIMIT_DATA": config.memory_mb << 20, "RLIMIT_NOFILE": 64, "RLIMIT_CORE": 0}
         job = {"program": program, "function": function, "arguments": given if function else None}
         with (
             _file(json.dumps(job | {"limits": limits, "filter": self._filter})) as description,

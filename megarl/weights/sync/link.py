@@ -32,8 +32,8 @@ def join_store(address: Address, timeout: float) -> dist.Store:
     return dist.TCPStore(*address, timeout=timedelta(seconds=timeout))
 
 
-def address_towards(address: Address) -> str:
-    """This machine's address on the way to another. No packet is sent."""
+def own_address_for(address: Address) -> str:
+    """Whatever `GLOO_SOCKET_IFNAME` says: a server that others started has it for its own ranks."""
     with socket.socket(_family(address[0]), socket.SOCK_DGRAM) as probe:
         probe.connect(address)
         return probe.getsockname()[0]

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch.distributed as dist
@@ -11,8 +10,9 @@ from megarl.boxes import Shard
 from megarl.config.sync import SyncConfig
 from megarl.errors import MegarlError
 from megarl.models import Architecture
-from megarl.records import Endpoint, Metrics
-from megarl.weights.ranks import Inventory, Ranks
+from megarl.peers import Peers
+from megarl.records import Endpoint, SyncResult
+from megarl.weights.inventory import Inventory
 from megarl.weights.sync.broadcast import Broadcast
 from megarl.weights.sync.disk import Disk
 from megarl.weights.sync.server import Outcome, Server
@@ -24,12 +24,6 @@ _TRANSPORTS: dict[str, Callable[[Sender], Transport]] = {
     "broadcast": Broadcast,
     "disk": Disk,
 }
-
-
-@dataclass(frozen=True)
-class SyncResult:
-    metrics: Metrics
-    failed: dict[str, str]  # server's name -> the phase and the reason
 
 
 class Publisher:
@@ -47,7 +41,7 @@ class Publisher:
         scratch: Path,
     ) -> None:
         """`host` is this rank's address, `source` the model's folder, `scratch` a folder that servers see."""
-        self._timeout, self._shards, self._ranks = sync.timeout, shards, Ranks(group)
+        self._timeout, self._shards, self._ranks = sync.timeout, shards, Peers(group)
         held = shards()
         inventory = Inventory.collect(self._ranks, architecture, held)
         sender = Sender(

@@ -10,10 +10,10 @@ import torch
 
 from megarl.boxes import Box, Shard
 from megarl.weights.formats.safetensors import Entry
+from megarl.weights.inventory import EMBEDDING, HEAD
 from megarl.weights.packing import dtype_name
 from megarl.weights.plan import buckets, some
-from megarl.weights.ranks import EMBEDDING, HEAD
-from megarl.weights.sync.link import Link, address_towards, join_store
+from megarl.weights.sync.link import Link, join_store, own_address_for
 from megarl.weights.sync.schedule import Message, decode, decode_messages, encode
 from megarl.weights.sync.trace import Need, Trace, trace
 from megarl.weights.sync.wire import receive_all
@@ -120,7 +120,7 @@ class _Receiver:
         command = self._command
         rank, size = command["senders"] + self._rank, command["senders"] + command["receivers"]
         self._messages = decode_messages(decode(self._store.get(f"schedule/{self._rank}")))
-        host = address_towards(self._address)
+        host = own_address_for(self._address)
         self._link = Link(self._store, rank, size, host=host, device=device, timeout=command["timeout"])
         self._link.connect_all()
         return self._link

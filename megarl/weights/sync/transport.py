@@ -10,8 +10,9 @@ import torch
 from megarl.boxes import Shard
 from megarl.config.sync import SyncConfig
 from megarl.models import Architecture
+from megarl.peers import Peers
 from megarl.records import Endpoint
-from megarl.weights.ranks import Inventory, Ranks
+from megarl.weights.inventory import Inventory
 from megarl.weights.sync.server import Server
 
 
@@ -21,7 +22,7 @@ class Sender:
 
     sync: SyncConfig
     architecture: Architecture
-    ranks: Ranks
+    ranks: Peers
     inventory: Inventory
     device: torch.device
     host: str

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from megarl.boxes import Box, Shard
 from megarl.errors import MegarlError
 from megarl.records import Endpoint
+from megarl.weights.inventory import EMBEDDING, HEAD
 from megarl.weights.packing import raw_bytes
 from megarl.weights.plan import Planner, some
-from megarl.weights.ranks import EMBEDDING, HEAD
 from megarl.weights.sync.server import Server, ServerFailure, for_each, healthy
 from megarl.weights.sync.transport import Sender
 

@@ -1,7 +1,5 @@
 """`megarl slurm`: from a config and its sweeps to a job array in which every point has been checked."""
 
-import json
-import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +9,7 @@ from megarl.cluster.allocation import allocate
 from megarl.cluster.batch_script import Task, batch_script
 from megarl.cluster.slurm import sbatch
 from megarl.cluster.sweep import point_name, sweep_points
-from megarl.config.files import find_config, merged_text
+from megarl.config.files import find_config, literal, merged_text
 from megarl.config.schema import Config
 from megarl.errors import ConfigError
 from megarl.monitor.console import printable
@@ -76,11 +74,5 @@ def submit_array(array: Array, *, wait: bool) -> int:
 def _task(job: Job, overrides: Sequence[str], point: Sequence[str]) -> Task:
     allocation = allocate(job.config, job.ranks)
     folder = RunFolder(job.config.run.dir).path / point_name(point)
-    settled = [f"run.dir={_literal(str(folder))}", f"cluster.server_nodes={allocation.server_nodes}"]
+    settled = [f"run.dir={literal(str(folder))}", f"cluster.server_nodes={allocation.server_nodes}"]
     return Task(folder, [*overrides, *point, *settled], allocation)
-
-
-def _literal(text: str) -> str:
-    """An override's value that is read back as exactly this text."""
-    escaped = re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text)
-    return text if re.fullmatch(r"/[\w./=+-]*", text) else json.dumps(escaped, ensure_ascii=False)

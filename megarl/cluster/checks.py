@@ -1,0 +1,29 @@
+"""What can be wrong with where a run is told to go, and with what it needs there."""
+
+import importlib.util
+import os
+
+from megarl.config.rollout import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE
+from megarl.config.schema import Config
+
+
+def cluster_problems(config: Config) -> list[str]:
+    servers, cluster, problems = config.rollout.servers, config.cluster, []
+    if servers.tp % servers.nodes:
+        problems.append(
+            f"rollout.servers.nodes ({servers.nodes}) must divide rollout.servers.tp ({servers.tp})"
+        )
+    if cluster.server_nodes and (servers.urls or cluster.ray_address):
+        problems.append("cluster.server_nodes must be 0 with rollout.servers.urls or cluster.ray_address")
+    if servers.urls and not os.environ.get(ADMIN_KEY_VARIABLE):
+        problems.append(
+            f"rollout.servers.urls needs the servers' --admin-api-key in ${ADMIN_KEY_VARIABLE}, "
+            f"and their --api-key, if they have one, in ${API_KEY_VARIABLE}"
+        )
+    if config.checkpoint.background and not importlib.util.find_spec("nvidia_resiliency_ext"):
+        problems.append(
+            "checkpoint.background needs nvidia-resiliency-ext, which is in megarl's extra `cuda`"
+        )
+    if len({url.rstrip("/") for url in servers.urls}) < len(servers.urls):
+        problems.append("rollout.servers.urls names a server twice")
+    return problems

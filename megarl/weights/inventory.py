@@ -1,0 +1,39 @@
+"""Which of the learner's ranks holds which weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from megarl.boxes import Box, Shard
+from megarl.models import Architecture
+from megarl.peers import Peers
+from megarl.weights.formats.safetensors import Entry
+from megarl.weights.packing import dtype_name
+from megarl.weights.plan import Holdings
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """Which rank holds which boxes, and the tensors that they add up to."""
+
+    holdings: Holdings
+    tensors: dict[str, Entry]
+
+    @classmethod
+    def collect(cls, ranks: Peers, architecture: Architecture, shards: Sequence[Shard]) -> "Inventory":
+        return cls.of(architecture, ranks.everyones([(box, dtype_name(view.dtype)) for box, view in shards]))
+
+    @classmethod
+    def of(cls, architecture: Architecture, held: Sequence[Sequence[tuple[Box, str]]]) -> "Inventory":
+        """`held` has each rank's boxes with their types."""
+        holdings = Holdings((box for box, _ in boxes) for boxes in held)
+        for name, shape in architecture.hf_shapes.items():
+            holdings.parts(Box.whole(name, shape))  # raises unless the ranks hold all of it
+        dtypes = {box.name: dtype for boxes in held for box, dtype in boxes}
+        shapes = architecture.hf_shapes.items()
+        return cls(holdings, {name: Entry(name, dtypes[name], shape) for name, shape in shapes})
+
+    @property
+    def dtype(self) -> str:
+        return self.tensors[EMBEDDING].dtype
