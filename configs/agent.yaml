@@ -1,11 +1,11 @@
 # A tiny random Qwen3-MoE learns to call a tool and to report its result, on two CPU cores.
-run: {dir: runs/agent, device: cpu, steps: 30}
+run: {dir: runs/agent, device: cpu, steps: 50}
 model: {path: "${example:drawers}/model"}
 data:
   train: ${example:drawers}/train.jsonl
   eval: ${example:drawers}/eval.jsonl
 agent: {function: "${example:drawers}/agent.py:run", tool_parser: hermes}
-rollout: {prompts_per_step: 12, group_size: 8, max_new_tokens: 1, max_staleness: 0}
-algorithm: {entropy_coef: 0.05}
-optimizer: {lr: 3.0e-3}
+rollout: {prompts_per_step: 8, group_size: 16, max_new_tokens: 1, max_staleness: 0}
+algorithm: {entropy_coef: 0.1}
+optimizer: {lr: 5.0e-3}
 eval: {every: {steps: 10}}

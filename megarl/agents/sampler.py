@@ -45,7 +45,7 @@ class AgentSampler(Sampler):
         reserve: Reserve,
     ) -> None:
         super().__init__(config, architecture, model, client, scorer)
-        self.store = EpisodeStore(client.pool.clock)
+        self.store = EpisodeStore(client.pool.serving.seconds)
         self._reserve, self._seats = reserve, asyncio.Semaphore(config.agent.concurrency)
         self._running: set[asyncio.Task[Response]] = set()
         self._streak, self._last_failure = Streak(), ""
@@ -133,7 +133,7 @@ class AgentSampler(Sampler):
         """Raises `TimeoutError` when the agent's time is up. Time without a server does not count."""
 
         async def watch() -> None:
-            while (left := episode.expires - self._client.pool.clock()) > 0:
+            while (left := episode.expires - self._client.pool.serving.seconds()) > 0:
                 await asyncio.sleep(max(left, 0.01))
             limit.reschedule(0)
 

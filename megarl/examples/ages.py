@@ -12,9 +12,11 @@ _HELD_OUT, _TRAINING = 64, 1000
 
 
 def reward(response: str, label: str, truncated: bool) -> float:
-    """1 if the only number in the response is the age, and half of that if the response did not end."""
-    right = re.findall(r"\d+", response) == [label]
-    return right * (0.5 if truncated else 1.0)
+    """1 if the response ends, and its only number is the age.
+
+    With credit for one that is cut off, the policy can settle for `Given that Kim is 98 and`.
+    """
+    return float(re.findall(r"\d+", response) == [label] and not truncated)
 
 
 def make(folder: Path) -> None:

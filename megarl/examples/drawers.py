@@ -9,7 +9,7 @@ from pathlib import Path
 from megarl.examples import write_rows
 from megarl.examples.models import save_model
 
-_LETTERS, _DIGITS, _HELD_OUT = "abc", "0123456789", 60
+_LETTERS, _DIGITS, _HELD_OUT = "abc", "012", 21
 _TEMPLATE = (
     "{% if tools %}<tools>{% endif %}{% for message in messages %}<{{ message.role }}>{{ message.content }}"
     "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>"
@@ -18,7 +18,7 @@ _TEMPLATE = (
 
 
 def make(folder: Path) -> None:
-    chests = [dict(zip(_LETTERS, digits, strict=True)) for digits in itertools.permutations(_DIGITS, 3)]
+    chests = [dict(zip(_LETTERS, digits, strict=True)) for digits in itertools.product(_DIGITS, repeat=3)]
     rows = [{"prompt": asked, "drawers": c, "label": c[asked]} for c in chests for asked in _LETTERS]
     random.Random(0).shuffle(rows)
     write_rows(folder / "eval.jsonl", rows[:_HELD_OUT])

@@ -29,7 +29,9 @@ async def play(client: Any, model: str, row: dict[str, Any]) -> dict[str, Any]:
 
 
 def grade(row: dict[str, Any], outcome: dict[str, Any]) -> float:
-    return float(0.25 * (outcome["opened"] == [row["prompt"]]) + 0.75 * (outcome["answer"] == row["label"]))
+    """An answer counts only after a look, or the policy would settle for guessing."""
+    opened, right = outcome["opened"], outcome["answer"] == row["label"]
+    return 0.25 * (opened[0] == row["prompt"]) + 0.75 * right if opened else 0.0
 
 
 async def run(client: Any, model: str, row: dict[str, Any]) -> float:

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 
-def save_model(folder: Path, characters: str, words: Sequence[str] = (), template: str | None = None) -> None:
-    """Each of `words` is one token too."""
+def save_model(
+    folder: Path, characters: str, words: Sequence[str] = (), template: str | None = None, **settings: float
+) -> None:
+    """Each of `words` is one token too. `settings` replace those of its config."""
     tokens = ["<pad>", "<eos>", *characters, *words]
     _save_tokenizer(folder, tokens, words, template)
-    _save_weights(folder, tokens)
+    _save_weights(folder, tokens, settings)
 
 
 def _save_tokenizer(folder: Path, tokens: list[str], words: Sequence[str], template: str | None) -> None:
@@ -23,7 +25,7 @@ def _save_tokenizer(folder: Path, tokens: list[str], words: Sequence[str], templ
     PreTrainedTokenizerFast(tokenizer_object=core, **options).save_pretrained(folder)
 
 
-def _save_weights(folder: Path, tokens: list[str]) -> None:
+def _save_weights(folder: Path, tokens: list[str], settings: dict[str, float]) -> None:
     import torch
     from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
     from transformers.utils.logging import disable_progress_bar
@@ -45,6 +47,7 @@ def _save_weights(folder: Path, tokens: list[str]) -> None:
         pad_token_id=tokens.index("<pad>"),
         eos_token_id=tokens.index("<eos>"),
     )
+    config.update(settings)
     disable_progress_bar()
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)

@@ -64,7 +64,7 @@ class Learner:
         return self._shards
 
     def step(self, batch: Batch, step: int) -> Metrics:
-        """Train on this rank's part of a batch. All ranks get the same metrics."""
+        """Train on this rank's part of a batch. All get the same metrics, but for its own time."""
         start, progress = time.perf_counter(), self._optimizer.progress
         tally = Tally(self._architecture, self._device)
         lr = learning_rate(progress.steps, self._config.optimizer, self._config.run.steps)
@@ -72,11 +72,12 @@ class Learner:
         # The counts are over all ranks, so all leave out the same updates.
         updates = [update for update in batch.updates if update.loss_tokens]
         inputs = [self._prepare(update, first=not index) for index, update in enumerate(updates)]
-        norms = []
+        norms, prepared = [], time.perf_counter()
         for index, update in enumerate(updates):
             self._add_gradients(update, inputs[index], tally, first=not index)
             norms.append(self._optimizer.update(lr, step))
         self._optimizer.gather_weights()
+        computed = time.perf_counter()
 
         applied = [norm for norm in norms if math.isfinite(norm)]
         progress.steps += bool(applied)
@@ -84,6 +85,7 @@ class Learner:
             "train/grad_norm": statistics.fmean(applied or norms or [0.0]),
             "train/lr": lr,
             "train/skipped_updates": float(len(batch.updates) - len(applied)),
+            "perf/update_seconds": computed - prepared,
         }
         if self._config.model.dtype == "float16":
             metrics["train/loss_scale"] = scale

@@ -20,6 +20,18 @@ class Lane:
     stays: bool = False  # on its server over weight updates too
 
 
+class Stopwatch:
+    def __init__(self) -> None:
+        self._before = 0.0
+        self._since: float | None = None
+
+    def seconds(self) -> float:
+        return self._before + (0 if self._since is None else time.monotonic() - self._since)
+
+    def run(self, running: bool) -> None:
+        self._before, self._since = self.seconds(), time.monotonic() if running else None
+
+
 class ServerPool:
     """Spreads lanes over the servers by load, and holds requests back while weights change."""
 
@@ -32,16 +44,11 @@ class ServerPool:
         self._version = -1
         self._held = True
         self._waiting: list[tuple[Lane, asyncio.Event]] = []
-        self._served = 0.0
-        self._serving_since: float | None = None
-
-    def clock(self) -> float:
-        """The seconds so far in which requests could be sent."""
-        return self._served + (0 if self._serving_since is None else time.monotonic() - self._serving_since)
+        self.serving, self.generating = Stopwatch(), Stopwatch()  # while requests may go, and are in flight
 
     def hold(self) -> None:
         self._held = True
-        self._set_clock()
+        self.serving.run(False)
 
     def resume(self, version: int) -> None:
         self._version, self._held = version, False
@@ -73,6 +80,7 @@ class ServerPool:
         assert server is not None
         self.busy[server] += 1
         self.idle.clear()
+        self.generating.run(True)
         try:
             async with asyncio.timeout(None) as patience:
                 self._requests[patience] = server
@@ -82,13 +90,10 @@ class ServerPool:
             self.busy -= Counter([server])
             if not self.busy:
                 self.idle.set()
-
-    def _set_clock(self) -> None:
-        self._served = self.clock()
-        self._serving_since = None if self._held or not self._servers else time.monotonic()
+                self.generating.run(False)
 
     def _wake(self) -> None:
-        self._set_clock()
+        self.serving.run(not self._held and bool(self._servers))
         waiting, self._waiting = self._waiting, []
         for _, turn in sorted(waiting, key=lambda pair: pair[0].priority):
             turn.set()

@@ -30,6 +30,7 @@ def step_metrics(entries: list[Entry], version: int, drops: list[Drop], counts: 
         "rollout/reward": statistics.fmean(rewards),
         "rollout/signal": statistics.fmean(len(set(entry.rewards)) > 1 for entry in entries),
         "rollout/response_tokens": sum(sum(entry.loss_tokens) for entry in entries) / len(rewards),
+        "rollout/tokens": sum(length + 1 for entry in entries for length in entry.lengths),
         "rollout/sequences": sum(len(entry.lengths) for entry in entries) / len(rewards),
         "rollout/truncated": sum(entry.truncated for entry in entries) / len(rewards),
         "rollout/staleness_max": max(ages),
@@ -39,4 +40,5 @@ def step_metrics(entries: list[Entry], version: int, drops: list[Drop], counts: 
         "rollout/too_long": sum(drop.reason == TOO_LONG for drop in drops),
         **{f"rollout/reward_{status}": counts[status] / max(counts["scored"], 1) for status in FAILURES},
         **{f"rollout/{name}": counts[name] for name in ("generated_tokens", "reprefill_tokens", "retries")},
+        "perf/generate_seconds": counts["generate_microseconds"] / 1e6,
     }

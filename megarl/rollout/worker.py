@@ -72,8 +72,9 @@ class Worker:
         self._client.pool.set_servers(servers)
 
     async def counts(self) -> Counter[str]:
-        """Running totals of tokens, retries and the reward's statuses."""
-        return self._client.counts + self._sampler.counts
+        """Running totals of tokens, retries, the reward's statuses, and this worker's share of the time."""
+        busy = int(1e6 * self._client.pool.generating.seconds() / self._config.rollout.workers)
+        return self._client.counts + self._sampler.counts + Counter(generate_microseconds=busy)
 
     async def notices(self) -> list[str]:
         return self._sampler.take_notices()

@@ -51,12 +51,12 @@ def test_the_shipped_agent_learns_and_does_as_well_as_a_program_in_the_sandbox(t
         command.succeed()
     run = tmp_path / "runs/agent"
     rewards = [line["eval/reward"] for line in read_lines(run / "metrics.jsonl") if "eval/reward" in line]
-    assert rewards[0] < 0.2
+    assert rewards[0] < 0.4
     assert rewards[-1] >= 0.8
     assert command.listening == {"127.0.0.1"}
 
     rows = [
-        {"prompt": name, "drawers": dict(zip("abc", "472", strict=True)), "label": "472"[n]}
+        {"prompt": name, "drawers": dict(zip("abc", "201", strict=True)), "label": "201"[n]}
         for n, name in enumerate("abc")
     ]
     (few := tmp_path / "few.jsonl").write_text("\n".join(map(json.dumps, rows)))

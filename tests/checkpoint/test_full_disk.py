@@ -62,7 +62,9 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(tmp_path, moe_model):
         'mount -t tmpfs -o size=32m none "$0" && "$@"',
         disk,
     ]
-    command = [sys.executable, "-m", "tests.checkpoint.test_full_disk", write_job(tmp_path, moe_model), disk]
+    job = write_job(tmp_path, moe_model)
+    job.write_text(job.read_text().replace("model:\n", "model:\n  dtype: bfloat16\n"))
+    command = [sys.executable, "-m", "tests.checkpoint.test_full_disk", job, disk]
     done = subprocess.run([*mounted, *command], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 

@@ -43,6 +43,7 @@ def test_a_sweep_is_every_combination_and_each_has_its_own_folder():
         (["run.seed"], "not of the form"),
         (["run.seed=1,1"], "given twice"),
         (["slurm.nodes=1,2"], "same for a whole job array"),
+        (["run.device=cpu,cuda"], "same for a whole job array"),
         ([f"key{n}=1,2" for n in range(60)], "at most 1000"),
         (["run.seed=0,1", "parallel.ep=2,3"], "with run.seed=0 parallel.ep=3: .*parallel.ep"),
     ],

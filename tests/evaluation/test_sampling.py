@@ -8,6 +8,7 @@ import pytest
 from megarl.preflight import check_job
 from megarl.prompts.files import Prompt
 from megarl.rewards.scores import Score
+from megarl.rollout.client import Rejected
 from megarl.rollout.pool import Lane
 from megarl.rollout.sampler import Sampler, Unscored
 from tests.support.runs import write_job
@@ -51,6 +52,12 @@ def test_a_failure_is_left_out_of_its_group_unless_it_is_given_a_score(make):
         rewards_of(sampler)
     assert sampler.counts == Counter(scored=6, ok=3, error=3)
     assert rewards_of(make([1.0, None, None], "reward.failure_score=-1")[0]) == [1, -1, -1]
+
+
+def test_a_prompt_that_the_template_refuses_is_rejected_and_ends_no_run(make):
+    chat = Prompt(7, [{"role": "system", "content": "1"}, {"role": "user", "content": "2"}], {})
+    with pytest.raises(Rejected, match=r"prompt 7 .* no chat template"):
+        make([])[0].begin(chat, [0])
 
 
 def test_evaluation_is_greedy_for_one_sample_and_has_its_own_seeds_for_more(make):

@@ -108,7 +108,7 @@ class Run(RuleBasedStateMachine):
     @precondition(lambda self: self.pending())
     @rule(
         data=st.data(),
-        outcomes=st.lists(st.sampled_from([0.0, 1.0, 1.0, "equal rewards", "rejected"]), max_size=4),
+        outcomes=st.lists(st.sampled_from([0.0, 1.0, 1.0, "equal rewards", "filtered"]), max_size=4),
     )
     def finish_groups(self, data, outcomes):
         for outcome in outcomes:
