@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NoReturn, TextIO
 
 from megarl.cluster.launcher import REPORTED
+from megarl.cpu.openmp import spin_briefly
 from megarl.errors import MegarlError
 from megarl.monitor.console import Console, printable
 from megarl.monitor.monitor import Monitor
@@ -29,6 +30,7 @@ def main(arguments: list[str], parent: int) -> NoReturn:
     # Ray and the servers end with this process, so any signal may simply end it.
     die_with_parent(parent)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    os.environ.update(spin_briefly())
     rank = int(os.environ["RANK"])
     out, err = (
         os.fdopen(os.dup(descriptor), "w", buffering=1, errors="backslashreplace") for descriptor in (1, 2)

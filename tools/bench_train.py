@@ -59,7 +59,7 @@ def recipe(steps: int = 10, rounds: int = 2, threads: int = len(os.sched_getaffi
 
 @app.command()
 def overlap(steps: int = 24, staleness: int = 4, prompt_tokens: int = 64) -> None:
-    """A random MoE whose responses have a long tail, with one thread for the learner and one for the server."""
+    """A random MoE whose responses have a long tail. The learner and the server have a thread each."""
     with tempfile.TemporaryDirectory() as folder:
         job = _long_tailed_job(Path(folder), steps, prompt_tokens)
         runs = {age: _train(job, [f"rollout.max_staleness={age}"]) for age in (0, staleness)}
@@ -74,7 +74,7 @@ def overlap(steps: int = 24, staleness: int = 4, prompt_tokens: int = 64) -> Non
         ]
         seconds[age] = mean["wall"] / mean["rollout/tokens"]
         print(
-            f"staleness {age}: {mean['wall']:.2f} s a step of {mean['rollout/tokens']:.0f} tokens (generating "
+            f"staleness {age}: {mean['wall']:.2f} s for {mean['rollout/tokens']:.0f} tokens (generating "
             f"{mean['perf/generate_seconds']:.2f}, training {mean['perf/train_seconds']:.2f}, "
             f"sync {mean['perf/sync_seconds']:.2f})\n"
             f"  responses: median {median(lengths):.0f} tokens, longest {max(lengths)}; "

@@ -72,7 +72,7 @@ def _settings(config: Config, scratch: str) -> Any:
         output_dir=scratch,
         use_cpu=True,
         bf16=False,
-        activation_checkpointing=False,
+        gradient_checkpointing=False,
         pad_to_multiple_of=None,
         beta=0.0,
         seed=config.run.seed,

@@ -7,8 +7,12 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from megarl.config.section import Section
 
 # The defaults that `run.device` sets, by section.
-DEVICE_DEFAULTS: dict[str, dict[str, dict[str, str]]] = {
-    "cpu": {"model": {"dtype": "float32"}, "learner": {"backend": "torch", "kernels": "torch"}},
+DEVICE_DEFAULTS: dict[str, dict[str, dict[str, object]]] = {
+    "cpu": {
+        "model": {"dtype": "float32"},
+        "learner": {"backend": "torch", "kernels": "torch"},
+        "sync": {"bucket_mb": 4.0},
+    },
     "cuda": {
         "model": {"dtype": "bfloat16"},
         "learner": {"backend": "transformer_engine", "kernels": "triton"},

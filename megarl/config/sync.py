@@ -13,7 +13,7 @@ class SyncConfig(Section):
     delta: bool = False
     """Send only the elements that changed. Needs `sharded`, and a second copy of each rank's weights."""
     bucket_mb: Annotated[float, Field(gt=0, le=2048)] = 256.0
-    """The MiB of weights that a rank packs at a time."""
+    """The MiB of weights that a rank packs at a time. 4 when `run.device` is `cpu`, to stay in its cache."""
     timeout: PositiveFloat = 300.0
     """Seconds that a server may take over any one phase of an update before it counts as failed."""
     max_logprob_gap: PositiveFloat | None = 0.25

@@ -12,11 +12,13 @@ _HELD_OUT, _TRAINING = 64, 1000
 
 
 def reward(response: str, label: str, truncated: bool) -> float:
-    """1 if the response ends, and its only number is the age.
+    """1 if the response's only number is the age, and half of that if it is cut off after that sentence.
 
-    With credit for one that is cut off, the policy can settle for `Given that Kim is 98 and`.
+    With credit for half a sentence, the policy can settle for `Given that Kim is 98 and`.
     """
-    return float(re.findall(r"\d+", response) == [label] and not truncated)
+    if re.findall(r"\d+", response) != [label]:
+        return 0.0
+    return 0.5 * ("." in response.partition(label)[2]) if truncated else 1.0
 
 
 def make(folder: Path) -> None:

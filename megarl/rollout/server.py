@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from megarl.config.rollout import ServersConfig
+from megarl.cpu.openmp import spin_briefly
 from megarl.errors import MegarlError
 from megarl.processes.child import Child
 from megarl.processes.network import LOOPBACK, gloo_settings
@@ -133,6 +134,7 @@ class Server:
             "SGLANG_PYSPY_DUMP_BEFORE_CRASH": os.environ.get("SGLANG_PYSPY_DUMP_BEFORE_CRASH", "0"),
             "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": os.environ.get("SGLANG_CUDA_COREDUMP_BEFORE_CRASH", "0"),
             "OMP_NUM_THREADS": str(self.spec.threads),
+            **spin_briefly(),
         }
 
 
