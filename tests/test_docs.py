@@ -1,5 +1,6 @@
 """The manual speaks only of what exists."""
 
+import pkgutil
 import re
 
 import pytest
@@ -11,7 +12,7 @@ from megarl.config.validation import keys
 from tests.support.runs import ROOT
 from tools import document_config
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 FILE_ENDINGS = ("json", "jsonl", "yaml", "py", "safetensors", "md", "html", "log", "parquet", "csv")
 
 
@@ -20,15 +21,41 @@ def test_the_table_of_keys_is_current():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_keys_commands_and_links_exist(page):
+def test_config_keys_exist(page):
     text, known = page.read_text(), dict(keys())
     free_form = tuple(f"{key}." for key, info in known.items() if "dict" in str(info.annotation))
     for key in re.findall(rf"[` ]((?:{'|'.join(Config.model_fields)})(?:\.\w+)+)[`=:]", text):
         is_tensor = key.endswith((".weight", ".bias"))
         assert key in known or key.startswith(free_form) or key.endswith(FILE_ENDINGS) or is_tensor, key
-    commands = typer.main.get_command(app).commands
-    assert set(re.findall(r"(?:^|`| {4})megarl ([a-z]+)(?= [\w.-]*[.A-Z]|`)", text, re.MULTILINE)) <= set(
-        commands
-    )
-    for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):
-        assert (page.parent / link).exists(), link
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_and_their_flags_exist(page):
+    text, commands = page.read_text(), typer.main.get_command(app).commands
+    blocks = [body for kind, body in re.findall(r"(?s)```(\w*)\n(.*?)```", text) if kind in ("", "sh")]
+    code = "\n".join(blocks + re.findall(r"`([^`\n]+)`", text))
+    for name, rest in re.findall(r'(?m)(?:^|")megarl ([a-z]+)([^#\n]*)', code):
+        flags = {flag for parameter in commands[name].params for flag in parameter.opts}
+        assert set(re.findall(r" (--[a-z-]+)", rest)) <= flags, (name, rest)
+        if name in ("train", "plan") and (recipe := re.match(r" ([a-z0-9-]+)(?: |$)", rest)):
+            assert (ROOT / f"configs/{recipe[1]}.yaml").exists()
+    for target in re.findall(r"(?m)^make ([a-z-]+)", code):
+        assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+    for path in re.findall(r"\b(?:tools|configs|tests|megarl)/[a-z_/.-]+\.(?:py|yaml|sh)\b", code):
+        assert (ROOT / path).exists(), path
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (target := page.parent / link if link else page).exists(), link
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def test_every_public_name_can_be_imported():
+    table = (ROOT / "docs/architecture.md").read_text().partition("## The public surface")[2]
+    names = re.findall(r"`(megarl[\w.]+)`", table)
+    assert len(names) > 10
+    assert all(map(pkgutil.resolve_name, names))

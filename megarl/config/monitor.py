@@ -18,7 +18,7 @@ class WatchConfig(Section):
 
 class EvalConfig(Section):
     every: Every = Every(steps=50)
-    """When `data.eval` is evaluated, besides step 0 and the end."""
+    """When `data.eval` is evaluated, besides step 0 and the end. Setting it replaces the default."""
     in_run: bool = True
     """With false, training never waits for an evaluation, and `megarl eval` alone uses `data.eval`."""
     samples: PositiveInt = 1

@@ -28,7 +28,7 @@ class RunConfig(Section):
 
 class CheckpointConfig(Section):
     every: Every = Every(steps=50)
-    """When one is due. There is also one at the end, and on a graceful stop."""
+    """When one is due, besides the end and a graceful stop. Setting it replaces the default."""
     keep: PositiveInt = 2
     """How many of the latest complete checkpoints stay."""
     background: bool = False
