@@ -12,13 +12,13 @@ _HELD_OUT, _TRAINING = 64, 1000
 
 
 def reward(response: str, label: str, truncated: bool) -> float:
-    """1 if the response's only number is the age, and half of that if it is cut off after that sentence.
+    """1 for a response that ends and whose only number is the age, and 0.1 for any other that ends.
 
-    With credit for half a sentence, the policy can settle for `Given that Kim is 98 and`.
+    With credit for a right one that is cut off, the policy can settle for `Kim is 98. Ann is`.
     """
-    if re.findall(r"\d+", response) != [label]:
+    if truncated:
         return 0.0
-    return 0.5 * ("." in response.partition(label)[2]) if truncated else 1.0
+    return 1.0 if re.findall(r"\d+", response) == [label] else 0.1
 
 
 def make(folder: Path) -> None:
