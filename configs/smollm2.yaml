@@ -1,5 +1,5 @@
 # The pretrained SmolLM2-135M-Instruct learns to give a person's age, briefly. It runs on two CPU cores.
-run: {dir: runs/smollm2, device: cpu, steps: 30}
+run: {dir: runs/smollm2, device: cpu, steps: 20}
 model: {path: HuggingFaceTB/SmolLM2-135M-Instruct}
 data:
   train: ${example:ages}/train.jsonl

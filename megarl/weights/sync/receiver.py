@@ -16,7 +16,7 @@ from megarl.weights.plan import buckets, some
 from megarl.weights.sync.link import Link, join_store, own_address_for
 from megarl.weights.sync.schedule import Message, decode, decode_messages, encode
 from megarl.weights.sync.trace import Need, Trace, trace
-from megarl.weights.sync.wire import receive_all
+from megarl.weights.sync.wire import one_thread, receive_all
 
 PROTOCOL = 1
 _log = logging.getLogger(__name__)
@@ -107,7 +107,8 @@ class _Receiver:
             shards = (self._shard(need, parameters, link.device) for need in needs)
             return [shard.part(box) for shard, box in zip(shards, message.boxes, strict=True)]
 
-        receipt = receive_all(link, self._messages, views)
+        with one_thread():
+            receipt = receive_all(link, self._messages, views)
         if receipt.damaged:
             names = dict.fromkeys(box.name for message in receipt.damaged for box in message.boxes)
             cause = "" if command["base"] is None else "; had its weights changed since the last update?"

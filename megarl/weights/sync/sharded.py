@@ -21,7 +21,7 @@ from megarl.weights.sync.receiver import PROTOCOL
 from megarl.weights.sync.schedule import Message, decode, decode_needs, encode, plan_messages
 from megarl.weights.sync.server import Server, ServerFailure, background, for_each
 from megarl.weights.sync.transport import Sender
-from megarl.weights.sync.wire import send_all
+from megarl.weights.sync.wire import one_thread, send_all
 
 _REPLY_WAIT = timedelta(seconds=10)  # the ranks reply before SGLang does, so this is only for the network
 
@@ -38,7 +38,8 @@ class Sharded:
         if strangers := [server for server in servers if server.endpoint not in self._streams]:
             self._meet(strangers, shards)
         known = [server for server in servers if server.endpoint in self._streams]
-        for_each(known, lambda server: self._update_one(version, server, shards))
+        with one_thread():
+            for_each(known, lambda server: self._update_one(version, server, shards))
         if self._sender.sync.delta and version != self._base_version:
             self._base = self._base or [Shard(box, torch.empty_like(view)) for box, view in shards]
             for old, new in zip(self._base, shards, strict=True):

@@ -5,7 +5,8 @@ those that changed and then their new values. The checksum is always that of the
 a delta also proves that the receiver held the right old values.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,17 @@ _ROW = 1024
 class Receipt(NamedTuple):
     nbytes: int
     damaged: list[Message]
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """On a CPU the link is the limit, and torch's spinning threads would take its cores and the peer's."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def send_all(
