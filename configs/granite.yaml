@@ -4,8 +4,6 @@ run: {dir: runs/granite, device: cpu, steps: 3}
 model: {path: ibm-granite/granite-3.1-1b-a400m-instruct}
 data:
   train: ???
-  prompt_key: question
-  label_key: answer
   system_prompt: Solve the problem in a few short steps, and put the final number in \boxed{}.
 reward: {function: math}
 rollout:

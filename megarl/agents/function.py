@@ -51,9 +51,10 @@ class FunctionLoop:
         self._loop.call_soon_threadsafe(self._loop.stop)
 
     def _serve(self) -> None:
-        while True:
-            with contextlib.suppress(SystemExit, KeyboardInterrupt):  # from a task that an agent started
-                return self._loop.run_forever()
+        with asyncio.Runner(loop_factory=lambda: self._loop):  # it ends the tasks and streams that are left
+            while True:
+                with contextlib.suppress(SystemExit, KeyboardInterrupt):  # from a task that an agent started
+                    return self._loop.run_forever()
 
     async def _call(self, key: str, row: dict[str, Any]) -> Score | None:
         options: dict[str, Any] = self._client | {"api_key": key}

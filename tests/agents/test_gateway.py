@@ -147,10 +147,10 @@ def test_what_is_wrong_with_an_agent_is_said_before_the_run(tmp_path, chat_model
 @pytest.mark.engines
 def test_the_tool_parser_follows_the_chat_template(chat_model):
     tokenizer = Tokenizer(chat_model, 101, DataConfig(train="unused"))
-    tokenizer.pretrained.chat_template = "[AVAILABLE_TOOLS]{{ tools }}[/AVAILABLE_TOOLS][TOOL_CALLS]"
+    tokenizer.pretrained.chat_template = "{{ tools }}<tool_call>\n<function=f>\n<parameter=p>"
     tools = [{"function": {"name": "look"}}]
     message = ToolParser(None, tokenizer, "cpu").message(
-        '[TOOL_CALLS] [{"name": "look", "arguments": {}}]', tools
+        "<tool_call>\n<function=look>\n</function>\n</tool_call>", tools
     )
     assert [call["function"] for call in message["tool_calls"]] == [{"name": "look", "arguments": "{}"}]
 
