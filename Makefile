@@ -1,5 +1,7 @@
 BIN := .venv/bin
 READY := .venv/.ready
+# A file's tests share their servers, so they stay together.
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: setup quickstart check test test-fast test-all
 
@@ -19,10 +21,10 @@ check: $(READY)
 	$(BIN)/lint-imports
 
 test: $(READY)
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-fast: $(READY)
-	$(BIN)/pytest -m "not slow and not engines"
+	$(PYTEST) -m "not slow and not engines"
 
 test-all: $(READY)
-	$(BIN)/pytest
+	$(PYTEST)

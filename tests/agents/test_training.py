@@ -47,7 +47,7 @@ def test_three_turn_episodes_train_on_exactly_what_was_sampled(tmp_path, chat_mo
 
 
 def test_the_shipped_agent_learns_and_does_as_well_as_a_program_in_the_sandbox(tmp_path):
-    with Command([MEGARL, "train", "agent"], tmp_path / "console.txt") as command:
+    with Command([MEGARL, "train", "agent", "cluster.threads=1"], tmp_path / "console.txt") as command:
         command.succeed()
     run = tmp_path / "runs/agent"
     rewards = [line["eval/reward"] for line in read_lines(run / "metrics.jsonl") if "eval/reward" in line]

@@ -53,6 +53,7 @@ def test_a_server_started_by_hand_is_trained_against_from_an_existing_ray(tmp_pa
     assert_trained(job)
 
 
+@pytest.mark.slow
 def test_one_server_spans_two_nodes(tmp_path, moe_model):
     servers = {"tp": 2, "nodes": 2}
     job = write_job(tmp_path, moe_model, rollout={"servers": servers}, cluster={"server_nodes": 2})

@@ -62,7 +62,7 @@ def test_one_rank_under_plain_torchrun(job, moe_model):
     [
         "parallel.tp=2 rollout.servers.tp=2",
         "parallel.pp=2 rollout.workers=2",
-        "parallel.ep=2",
+        pytest.param("parallel.ep=2", marks=pytest.mark.slow),  # the test of exact resuming has it too
         pytest.param("cluster.learner_ranks=2 rollout.servers.count=2", marks=pytest.mark.slow),
         pytest.param("parallel.tp=2 parallel.pp=2 parallel.ep=2", marks=pytest.mark.slow),
     ],

@@ -12,8 +12,10 @@ from tests.support.runs import MEGARL, ROOT, Command, read_lines
 pytestmark = pytest.mark.engines
 
 SMALL = """
-    run.device=cpu run.steps=1 parallel.tp=1 parallel.pp=1 parallel.ep=1 cluster.learner_ranks=1
-    rollout.prompts_per_step=2 rollout.max_new_tokens=8 rollout.workers=1
+    run.device=cpu run.steps=2 parallel.tp=1 parallel.pp=1 parallel.ep=1 cluster.learner_ranks=1
+    rollout.prompts_per_step=2 rollout.max_new_tokens=8 rollout.workers=1 rollout.max_staleness=0
+    reward.function=tests.support.runs:noisy_reward optimizer.lr=1e-3 cluster.threads=1
+    data.system_prompt=null
     rollout.servers.count=1 rollout.servers.tp=1 rollout.servers.ep=1 rollout.servers.nodes=1
 """
 
@@ -41,16 +43,24 @@ def test_the_quickstart_learns(tmp_path):
         assert not re.search(r"\b[0-9a-f]{64}\b", file.read_text(errors="replace")), f"a key is in {file}"
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("tiny", "agent", "agent-sandbox")])
-def test_every_other_recipe_trains_a_step_when_made_small(tmp_path, name):
-    model = make_model(
-        SHAPES[name][0] if name in SHAPES else "llama", tmp_path / "small", num_hidden_layers=2
-    )
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name == "qwen3-235b-a22b"))  # it is like its sibling
+        for name in NAMES
+        if name not in ("tiny", "agent", "agent-sandbox")
+    ],
+)
+def test_every_other_recipe_trains_when_made_small(tmp_path, name):
+    family = SHAPES[name][0] if name in SHAPES else {"smollm2": "llama", "granite": "granitemoe"}[name]
+    model = make_model(family, tmp_path / "small", num_hidden_layers=2)
     overrides = [*recipe_overrides(name, tmp_path, model), f"model.path={model}", *SMALL.split()]
     with Command([MEGARL, "train", name, *overrides], tmp_path / "console.txt") as command:
         command.succeed()
-    [step] = read_lines(tmp_path / "runs" / name / "metrics.jsonl")
-    assert step["train/logprob_gap_max"] < 1e-4
+    steps = read_lines(tmp_path / "runs" / name / "metrics.jsonl")
+    assert [(s["train/logprob_gap_max"] < 1e-4, s["train/grad_norm"] > 0) for s in steps] == [
+        (True, True)
+    ] * 2
 
 
 @pytest.mark.slow

@@ -75,6 +75,7 @@ def test_a_synchronous_run_that_is_killed_ends_as_an_unbroken_one(tmp_path, moe_
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["step_000012"]
 
 
+@pytest.mark.slow
 def test_an_asynchronous_run_survives_a_stop_and_a_dead_rank(tmp_path, moe_model):
     job = write_job(
         tmp_path,
@@ -107,7 +108,7 @@ def test_an_asynchronous_run_survives_a_stop_and_a_dead_rank(tmp_path, moe_model
 
 
 def test_servers_that_die_or_hang_are_replaced(tmp_path, moe_model):
-    servers = {"count": 2, "hang_timeout": 20}
+    servers = {"count": 2, "hang_timeout": 30}
     rollout = {"max_new_tokens": 60, "servers": servers}
     job = write_job(tmp_path, moe_model, rows=ROWS, run={"steps": 10_000}, rollout=rollout)
     run, trap = tmp_path / "run", tmp_path / "trap"

@@ -5,13 +5,10 @@ import pytest
 from tests.support.models import FAMILIES, MOE_FAMILIES
 from tests.support.runs import train, write_job
 
-pytestmark = pytest.mark.engines
+pytestmark = [pytest.mark.engines, pytest.mark.slow]  # the recipes' test has five of the families
 
 
-@pytest.mark.parametrize(
-    "family",
-    [each if each in MOE_FAMILIES else pytest.param(each, marks=pytest.mark.slow) for each in FAMILIES],
-)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_the_learner_and_the_server_agree_for_three_steps(model, tmp_path, family):
     lines = train(write_job(tmp_path, model(family), run={"steps": 3}, rollout={"temperature": 0.7}))
     steps = [line for line in lines if line["step"]]

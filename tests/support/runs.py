@@ -41,6 +41,7 @@ def write_job(folder, model, *, rows=12, **sections):
         "reward": {"function": f"{__file__}:noisy_reward"},
         "rollout": {"prompts_per_step": 4, "group_size": 3, "max_new_tokens": 6, "max_staleness": 0},
         "optimizer": {"lr": 1e-3},
+        "cluster": {"threads": 1},
         "monitor": {"dump_samples": True},
     }
     for name, section in sections.items():
