@@ -55,6 +55,8 @@ class LearnerConfig(Section):
     """Shell patterns for Hugging Face tensor names that are not trained, as `*.mlp.gate.weight`."""
     recompute: bool = False
     """Keep only each layer's input, and compute its activations again in the backward pass."""
+    share_prefixes: bool = False
+    """Compute what a micro-batch's sequences begin with in common, such as a group's prompt, only once."""
     overlap_grad_reduce: bool = False
     """Reduce gradients during the backward pass."""
     overlap_param_gather: bool = False

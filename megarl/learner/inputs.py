@@ -30,6 +30,7 @@ class Row(PackedSeqParams):
     sequence: Tensor  # [t], each token's sequence
     real: Tensor  # [t], false for padding
     sequences: int
+    positions: Tensor | None = None  # [t], in its sequence, where prefixes are shared
     routed: set[int] = field(default_factory=set)  # the layers whose routes have been counted
 
 
@@ -76,7 +77,7 @@ def prepare(
         routes = dict(zip(layers, _tensor(padded, device).unbind(1), strict=True))
     plain_torch = config.learner.backend == "torch"
     row = Row(
-        **_packing(placement.lengths, device),
+        **packing(placement.lengths, device),
         tiling=Tiling.of(placement, cp_rank, config.parallel.cp, device) if plain_torch else None,
         routes=routes,
         sequence=_tensor(placement.sequence[routed], device),
@@ -88,7 +89,7 @@ def prepare(
     return Inputs(_tensor(tokens[None], device), row, _targets(microbatch, placement, held, device))
 
 
-def _packing(lengths: Indices, device: torch.device) -> dict[str, Any]:
+def packing(lengths: Indices, device: torch.device) -> dict[str, Any]:
     """Megatron's own fields. To attention, padding is part of a sequence: it comes last, so none sees it."""
     bounds = _tensor(np.append(0, lengths.cumsum()).astype(np.int32), device)
     return {

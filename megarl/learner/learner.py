@@ -22,6 +22,7 @@ from megarl.learner.inputs import Inputs, prepare
 from megarl.learner.loss_scale import LossScale
 from megarl.learner.model import Load, build_chunks, data_parallel, freeze
 from megarl.learner.optimizer import Optimizer, learning_rate
+from megarl.learner.prefixes import share_prefixes
 from megarl.learner.router import Router
 from megarl.learner.shards import weight_shards
 from megarl.learner.tally import Tally
@@ -64,7 +65,7 @@ class Learner:
         return self._shards
 
     def step(self, batch: Batch, step: int) -> Metrics:
-        """Train on this rank's part of a batch. All get the same metrics, but for its own time."""
+        """Train on this rank's part of a batch. All ranks get the same metrics."""
         start, progress = time.perf_counter(), self._optimizer.progress
         tally = Tally(self._architecture, self._device)
         lr = learning_rate(progress.steps, self._config.optimizer, self._config.run.steps)
@@ -85,11 +86,10 @@ class Learner:
             "train/grad_norm": statistics.fmean(applied or norms or [0.0]),
             "train/lr": lr,
             "train/skipped_updates": float(len(batch.updates) - len(applied)),
-            "perf/update_seconds": computed - prepared,
         }
         if self._config.model.dtype == "float16":
             metrics["train/loss_scale"] = scale
-        return metrics | self._meter.metrics(batch, time.perf_counter() - start)
+        return metrics | self._meter.metrics(batch, time.perf_counter() - start, computed - prepared)
 
     def save(self, folder: Path, background: bool = False) -> None:
         """Write the weights and the optimizer into an existing folder.
@@ -113,6 +113,8 @@ class Learner:
             prepare(each, self._config, self._architecture, layers, self._device)
             for each in update.microbatches
         ]
+        if self._config.learner.share_prefixes:
+            inputs = list(map(share_prefixes, inputs))
         if self._config.algorithm.proximal == "rollout":
             for each in inputs:
                 each.targets.proximal = each.targets.rollout

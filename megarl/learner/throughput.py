@@ -27,20 +27,23 @@ class Meter:
             if key.startswith("decoder.") and len(layout.shape) > 1
         )
 
-    def metrics(self, batch: Batch, seconds: float) -> Metrics:
+    def metrics(self, batch: Batch, seconds: float, updating: float) -> Metrics:
         """The same on all ranks, which must all call it."""
         lengths = [
             each.lengths.astype(np.float64) for update in batch.updates for each in update.microbatches
         ]
         pairs = sum((each * (each + 1) / 2).sum() for each in lengths)  # of a query and a key
-        figures = torch.tensor([pairs, seconds, self._peak_bytes()], dtype=torch.float64, device=self._device)
+        figures = torch.tensor(
+            [pairs, seconds, updating, self._peak_bytes()], dtype=torch.float64, device=self._device
+        )
         dist.all_reduce(figures[:1], group=parallel_state.get_data_parallel_group())
         dist.all_reduce(figures, dist.ReduceOp.MAX)
-        pairs, seconds, memory = figures.tolist()
+        pairs, seconds, updating, memory = figures.tolist()
         tokens = sum(update.tokens for update in batch.updates)
         flops = self.flops(tokens, sum(update.loss_tokens for update in batch.updates), pairs)
         tflops = flops / seconds / dist.get_world_size() / 1e12
         metrics = {
+            "perf/update_seconds": updating,
             "perf/train_tokens_per_second": tokens / seconds,
             "perf/tflops_per_rank": tflops,
             "perf/peak_memory_gib": memory / 2**30,

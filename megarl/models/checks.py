@@ -23,6 +23,7 @@ def layout_problems(config: Config, architecture: Architecture | None, world_siz
         problems += _size_problems(config.parallel, architecture)
         problems += _stage_problems(config.parallel, architecture.num_layers)
         problems += _freeze_problems(config.learner.freeze, architecture)
+        problems += _sharing_problems(config, architecture) if config.learner.share_prefixes else []
         if config.algorithm.aux_loss_coef and not architecture.moe_layers:
             problems.append("algorithm.aux_loss_coef is set, but the model has no router")
     return problems
@@ -68,6 +69,16 @@ def _setting_problems(config: Config) -> Iterator[str]:
         yield "optimizer.min_lr is above optimizer.lr"
     if optimizer.loss_scale.minimum > optimizer.loss_scale.initial:
         yield "optimizer.loss_scale.minimum is above optimizer.loss_scale.initial"
+
+
+def _sharing_problems(config: Config, architecture: Architecture) -> list[str]:
+    needs = {
+        "learner.backend: torch": config.learner.backend == "torch",
+        "parallel.tp, cp and pp of 1": config.parallel.tp * config.parallel.cp * config.parallel.pp == 1,
+        "algorithm.aux_loss_coef: 0": not config.algorithm.aux_loss_coef,
+        "a model without latent attention": isinstance(architecture.attention, Attention),
+    }
+    return [f"learner.share_prefixes needs {need}" for need, met in needs.items() if not met]
 
 
 def _size_problems(parallel: ParallelConfig, architecture: Architecture) -> Iterator[str]:

@@ -36,8 +36,13 @@ def make_config(folder, **sections):
     )
 
 
-def make_trajectories(reference, architecture, *, seed=0, replay=True, lengths=LENGTHS, noise=0.3, share=0.6):
-    """Ragged masks, one sequence with no loss, random routes, and ratios on both sides of the clip."""
+def make_trajectories(
+    reference, architecture, *, seed=0, replay=True, lengths=LENGTHS, noise=0.3, share=0.6, common=0
+):
+    """Ragged masks, one sequence with no loss, random routes, and ratios on both sides of the clip.
+
+    The sequences begin with up to `common` equal tokens, whose routes are equal in all but every third.
+    """
     rng, trajectories = np.random.default_rng(seed), []
     experts = [expert for expert in range(architecture.num_experts) if expert != IDLE_EXPERT]
     for index, n in enumerate(lengths):
@@ -58,6 +63,10 @@ def make_trajectories(reference, architecture, *, seed=0, replay=True, lengths=L
             reward=0.0,
             advantage=float(np.float32(rng.normal())),
         )
+        if trajectories and (k := min(common, n - 1, len(trajectories[-1].tokens) - 1)):
+            trajectory.tokens[:k] = trajectories[-1].tokens[:k]
+            if routes is not None and index % 3:
+                routes[:k] = trajectories[-1].routes[:k]
         exact = reference.forward(trajectory, 0.7)[0].detach().numpy()
         trajectory.logprobs[1:] = (exact + noise * rng.normal(size=n - 1)) * mask[1:]
         trajectories.append(trajectory)

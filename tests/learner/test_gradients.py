@@ -65,6 +65,21 @@ def test_layouts_with_every_term_of_the_loss(model, parallel):
     check(model("deepseek_v3"), parallel=parallel, algorithm=EVERYTHING)
 
 
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"learner": RECOMPUTE, "algorithm": {"loss": "gspo"}}),
+        ("qwen3_moe", {"algorithm": {"kl_coef": 0.3}}),
+        ("glm4_moe", {"parallel": {"ep": 2}, "packing": {"shares": (0,) * 9, "microbatches": 1}}),
+    ],
+)
+def test_shared_prefixes(model, family, options):
+    learner = options.get("learner", {}) | {"share_prefixes": True}
+    check(
+        model(family), data={"common": 7}, **{"packing": {"microbatches": 1}} | options | {"learner": learner}
+    )
+
+
 def test_eight_ranks(model):
     check(model("qwen3_moe"), parallel={"tp": 2, "pp": 2, "ep": 4}, algorithm=EVERYTHING)
 

@@ -41,6 +41,7 @@ def test_exactly_the_multiples_of_the_fewest_ranks_fit(parallel):
         ("llama", {"parallel": {"cp": 3}}, "learner.max_tokens_per_microbatch must be a multiple of 6"),
         ("llama", {"learner": {"kernels": "triton"}}, "learner.kernels: triton needs run.device: cuda"),
         ("llama", {"learner": {"overlap_param_gather": True}}, "needs learner.overlap_grad_reduce"),
+        ("deepseek_v3", {"learner": {"share_prefixes": True}}, "needs a model without latent attention"),
         ("llama", CUDA | {"optimizer": {"offload": True}}, "optimizer.offload needs"),
         (
             "mixtral",
