@@ -154,7 +154,7 @@ def test_nan_is_null_and_parquet_adds_no_keys_to_a_message(tmp_path):
         ("a.jsonl", '{"a": ' + "[" * 100_000, "nested too deeply"),
         ("a.jsonl", '{"prompt": "a", "b": ' + "[" * 64 + "]" * 64 + "}", "the limit is 64 levels"),
         ("a.jsonl", "version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
-        ("a.jsonl.gz", gzip.compress(TEXT.encode())[:-9], "cut short"),
+        ("a.jsonl.gz", gzip.compress(TEXT.encode(), mtime=0)[:-9], "cut short"),
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.json", json.dumps(ROWS)[:-1], "ends before its list does"),
         ("a.json", '[\n{"prompt": "a"},\n{"prompt":\n oops}]', "line 4: this is not JSON"),
