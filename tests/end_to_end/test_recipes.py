@@ -15,7 +15,6 @@ SMALL = """
     run.device=cpu run.steps=2 parallel.tp=1 parallel.pp=1 parallel.ep=1 cluster.learner_ranks=1
     rollout.prompts_per_step=2 rollout.max_new_tokens=8 rollout.workers=1 rollout.max_staleness=0
     reward.function=tests.support.runs:noisy_reward optimizer.lr=1e-3 cluster.threads=1
-    data.system_prompt=null
     rollout.servers.count=1 rollout.servers.tp=1 rollout.servers.ep=1 rollout.servers.nodes=1
 """
 
