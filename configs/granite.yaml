@@ -1,4 +1,4 @@
-# The pretrained MoE Granite 3.1 1B on maths problems, on a CPU with 16 GiB. It trains its last two layers.
+# The pretrained MoE Granite 3.1 1B on maths problems, on a CPU (run with 24 GiB). It trains two layers.
 #   megarl train granite data.train=gsm8k.jsonl
 run: {dir: runs/granite, device: cpu, steps: 3}
 model: {path: ibm-granite/granite-3.1-1b-a400m-instruct}
