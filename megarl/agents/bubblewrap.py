@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -18,6 +17,7 @@ from megarl.agents import entry
 from megarl.agents.provider import Command, Exit
 from megarl.agents.relay import relaying
 from megarl.errors import MegarlError
+from megarl.processes.bubblewrap import bubblewrap
 
 _SYSTEM = (
     "/usr",
@@ -38,9 +38,7 @@ class Bubblewrap:
         """Without `network`, the gateway is all that a command can reach. `memory_mb` is for each process."""
         if type(network) is not bool or type(memory_mb) is not int or memory_mb < 64:
             raise MegarlError("network must be true or false, and memory_mb a whole number from 64")
-        if not (bwrap := shutil.which("bwrap")):
-            raise MegarlError("bubblewrap is not installed (`apt install bubblewrap`)")
-        self._bwrap, self._network, self._memory = bwrap, network, memory_mb << 20
+        self._bwrap, self._network, self._memory = bubblewrap(), network, memory_mb << 20
         self._root = Path(tempfile.gettempdir())
 
     async def create(self, name: str, row: dict[str, Any], base_url: str) -> str:
@@ -99,8 +97,8 @@ class Bubblewrap:
             )
 
     def _walls(self, name: str, command: Command) -> list[str]:
-        walls = [self._bwrap, "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
-        walls += ["--share-net"] * self._network + ["--proc", "/proc", "--dev", "/dev", "--chdir", "/work"]
+        walls = [*self._bwrap, "--proc", "/proc", "--dev", "/dev", "--chdir", "/work"]
+        walls += ["--share-net"] * self._network
         for folder in ("work", "tmp"):
             walls += ["--bind", str(self._root / name / folder), f"/{folder}"]
         for path in (*_SYSTEM, *_FOR_NETWORK * self._network, sys.base_prefix, sys.prefix):

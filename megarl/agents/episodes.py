@@ -43,9 +43,9 @@ class Episode:
         return ApiError(400, code, message, param)
 
     def note(self, number: int, request: ChatRequest, reply: Reply, generation: Generation) -> None:
-        asked = [fingerprint(message) for message in request.messages]
-        others = [c for c in self.conversations if list(map(fingerprint, c)) != asked[: len(c)]]
         if number > self._last_number:
+            asked = [fingerprint(message) for message in request.messages]
+            others = [c for c in self.conversations if list(map(fingerprint, c)) != asked[: len(c)]]
             self.last, self._last_number = generation, number
             self.conversations = [*others, [*request.messages, reply.message]]
         else:  # a request that its client gave up may be the last to finish

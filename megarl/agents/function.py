@@ -6,7 +6,6 @@ import copy
 import inspect
 import ssl
 import threading
-import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -18,7 +17,7 @@ from megarl.agents.loops import Access, timed_out
 from megarl.config.agent import AgentConfig
 from megarl.importing import import_object
 from megarl.prompts.files import Prompt
-from megarl.rewards.function import as_score
+from megarl.rewards.function import as_score, describe
 from megarl.rewards.scores import ERROR, Score
 
 
@@ -69,7 +68,7 @@ class FunctionLoop:
                     client = openai.OpenAI(http_client=blocking, **options)
                     value = await _in_own_thread(self._function, client, self._model, row)
         except BaseException as error:  # also an exit, and a cancellation that the agent itself let out
-            return Score(None, ERROR, _describe(error))
+            return Score(None, ERROR, describe(error))
         return None if value is None else as_score(value)
 
 
@@ -86,9 +85,3 @@ async def _in_own_thread(function: Callable[..., Any], *arguments: Any) -> Any:
 
     threading.Thread(target=work, daemon=True).start()
     return await asyncio.wrap_future(outcome)
-
-
-def _describe(error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    frame = next((f for f in reversed(frames) if "/site-packages/" not in f.filename), frames[-1])
-    return f"raised {type(error).__name__}: {error!s:.500} ({frame.filename}, line {frame.lineno})"

@@ -23,7 +23,7 @@ def allocate(config: Config, ranks: int) -> Allocation:
     elif config.cluster.server_nodes:
         nodes = slurm.nodes - config.cluster.server_nodes
     else:
-        nodes = math.ceil(ranks / slurm.gpus_per_node) if cuda else 1
+        nodes = _fewest_nodes(config, ranks)
     if not 0 < nodes <= slurm.nodes or (cuda and ranks > nodes * slurm.gpus_per_node):
         room = max(0, min(nodes, slurm.nodes))
         left = f"{room * slurm.gpus_per_node} GPUs" if cuda else f"{room} nodes"
@@ -41,6 +41,18 @@ def allocate(config: Config, ranks: int) -> Allocation:
         if problem := room_problem(servers, free):
             raise ConfigError([f"{problem}; raise slurm.nodes ({slurm.nodes})"])
     return allocation
+
+
+def with_nodes_counted(config: Config, ranks: int) -> Config:
+    """Those who start server nodes by hand give no `slurm.nodes`."""
+    if not config.cluster.server_nodes or "nodes" in config.slurm.model_fields_set:
+        return config
+    nodes = _fewest_nodes(config, ranks) + config.cluster.server_nodes
+    return config.model_copy(update={"slurm": config.slurm.model_copy(update={"nodes": nodes})})
+
+
+def _fewest_nodes(config: Config, ranks: int) -> int:
+    return math.ceil(ranks / config.slurm.gpus_per_node) if config.run.device == "cuda" else 1
 
 
 def room_problem(servers: ServersConfig, free: list[int]) -> str | None:

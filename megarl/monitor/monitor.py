@@ -15,6 +15,7 @@ from megarl.monitor.samples import Example, Snapshot, is_shown
 from megarl.records import Metrics
 from megarl.rewards.failures import is_worth_saying
 from megarl.rewards.scores import FAILURES
+from megarl.rollout.schedule import UNUSABLE
 from megarl.runfolder import RunFolder
 
 _ACTIVITIES = {
@@ -122,8 +123,7 @@ class Monitor:
         for line in dropped:
             reason = line["reason"]
             self._dropped[reason] += 1
-            # These are the reasons that the user did not ask for.
-            if reason in ("too long", "rejected") and is_worth_saying(count := self._dropped[reason]):
+            if reason in UNUSABLE and is_worth_saying(count := self._dropped[reason]):
                 self.warn(
                     f"prompts skipped so far as {reason}: {count} ({line['detail']}). "
                     f"{self._folder.dropped.path.name} lists them"

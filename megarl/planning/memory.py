@@ -51,7 +51,7 @@ def sync_bytes(config: Config, architecture: Architecture) -> int:
     servers = config.rollout.servers
     whole = sum(_bytes(config, layout) for layout in architecture.megatron_tensors.values())
     each = server_weights(config, architecture) if config.sync.transport == "sharded" else whole
-    return each * servers.tp * (servers.total)
+    return each * servers.tp * servers.total
 
 
 def _stage_memory(config: Config, architecture: Architecture, ranks: int, stage: int) -> RankMemory:

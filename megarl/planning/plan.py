@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import psutil
 
-from megarl.cluster.allocation import Allocation, allocate
+from megarl.cluster.allocation import Allocation, allocate, with_nodes_counted
 from megarl.config.schema import Config
 from megarl.errors import ConfigError, MegarlError
 from megarl.planning.memory import RankMemory, learner_memory, server_weights, sync_bytes
@@ -41,6 +41,7 @@ def make_plan(name: str, overrides: Sequence[str]) -> tuple[Plan, Job | None]:
         job = check_job(name, overrides)
     except ConfigError as error:
         return Plan(errors=error.problems), None
+    job = replace(job, config=with_nodes_counted(job.config, job.ranks))
     config, architecture = job.config, job.architecture
     plan = Plan(
         learner_ranks=job.ranks,
@@ -48,11 +49,6 @@ def make_plan(name: str, overrides: Sequence[str]) -> tuple[Plan, Job | None]:
         server_weight_bytes=server_weights(config, architecture),
         sync_bytes=sync_bytes(config, architecture),
     )
-    if config.cluster.server_nodes and "nodes" not in config.slurm.model_fields_set:  # started by hand
-        learner_nodes = -(-job.ranks // config.slurm.gpus_per_node) if config.run.device == "cuda" else 1
-        slurm = config.slurm.model_copy(update={"nodes": learner_nodes + config.cluster.server_nodes})
-        config = config.model_copy(update={"slurm": slurm})
-        job = replace(job, config=config)
     try:
         plan.placement = allocate(config, job.ranks)
     except ConfigError as error:

@@ -39,10 +39,6 @@ class Child:
                 start_new_session=True,  # so that it outlives a signal to our process group, and cleans up
             )
 
-    @property
-    def pid(self) -> int:
-        return self._guardian.pid
-
     def running(self, wait: float = 0) -> bool:
         """Whether it still runs after up to `wait` seconds."""
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -1,6 +1,5 @@
 """Draws prompts in order, and records what became of each."""
 
-from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,11 +55,6 @@ class Ledger:
 
     def fate(self, draw: Draw) -> str:
         return self._names[self._fates[draw.epoch][draw.position]]
-
-    def counts(self) -> Counter[str]:
-        """Drawn prompts by fate."""
-        codes = np.concatenate([np.empty(0, np.uint16), *self._fates])[: self._drawn]
-        return Counter({self._names[code]: int(n) for code, n in enumerate(np.bincount(codes)) if n})
 
     @property
     def epochs_done(self) -> int:

@@ -91,6 +91,11 @@ def failure(error: BaseException) -> Score:
         return Score(None, MEMORY, "ran out of memory (reward.memory_mb)")
     if isinstance(error, MegarlError):
         return Score(None, ERROR, f"failed: {error}")
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    detail = f"raised {type(error).__name__}: {error!s:.500} ({frame.filename}, line {frame.lineno})"
-    return Score(None, TIMEOUT if isinstance(error, TimeoutError) else ERROR, detail)
+    return Score(None, TIMEOUT if isinstance(error, TimeoutError) else ERROR, describe(error))
+
+
+def describe(error: BaseException) -> str:
+    """It names the innermost line that is not a library's, which is likely the user's own."""
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((f for f in reversed(frames) if "/site-packages/" not in f.filename), frames[-1])
+    return f"raised {type(error).__name__}: {error!s:.500} ({frame.filename}, line {frame.lineno})"

@@ -1,8 +1,8 @@
 """Asking a server how it is."""
 
-import http.client
-from urllib.parse import urlsplit
+import httpx
 
+from megarl.processes.control import request
 from megarl.records import Endpoint
 
 
@@ -19,17 +19,9 @@ def answers(endpoint: Endpoint, timeout: float) -> bool:
 
 
 def _status(endpoint: Endpoint, route: str, timeout: float) -> int | None:
-    url = urlsplit(endpoint.url)
-    kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-    connection = kind(url.netloc, timeout=timeout)
     try:
-        connection.request(
-            "GET", f"{url.path}/{route}", headers={"Authorization": f"Bearer {endpoint.api_key}"}
-        )
-        return connection.getresponse().status
-    except TimeoutError:
-        raise
-    except (OSError, http.client.HTTPException):
+        return request("GET", f"{endpoint.url}/{route}", endpoint.api_key, timeout).status_code
+    except httpx.TimeoutException:
+        raise TimeoutError from None
+    except httpx.HTTPError:
         return None
-    finally:
-        connection.close()

@@ -16,6 +16,7 @@ from megarl.prompts.retirement import Retirement
 from megarl.rollout.buffer import Buffer, Entry
 
 TOO_LONG, REJECTED, RETIRED = "too long", "rejected", "retired"
+UNUSABLE = (TOO_LONG, REJECTED)  # the reasons that the user did not ask for
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Schedule:
         del self.in_flight[drop.draw]
         self._record(drop)
         self._streak[drop.reason] += 1
-        if drop.reason in (TOO_LONG, REJECTED):
+        if drop.reason in UNUSABLE:
             self._unusable.add(drop.draw.row)
             if len(self._unusable) == self.ledger.rows:
                 raise MegarlError(f"every training prompt is {drop.reason}; the last: {drop.detail}")

@@ -31,13 +31,13 @@ def test_a_restored_ledger_goes_on_with_the_same_draws(stop):
 
 def test_a_prompt_has_one_fate():
     ledger = Ledger(2, seed=0)
-    first, second, _ = (ledger.draw() for _ in range(3))
+    first, second, third = (ledger.draw() for _ in range(3))
     ledger.buffered(first)
     ledger.trained(first)
     assert ledger.epochs_done == 0
     ledger.dropped(second, "too long")
     assert ledger.epochs_done == 1
-    assert ledger.counts() == {"trained": 1, "dropped: too long": 1, "in flight": 1}
+    assert list(map(ledger.fate, (first, second, third))) == ["trained", "dropped: too long", "in flight"]
     with pytest.raises(RuntimeError, match="it is trained"):
         ledger.trained(first)
 

@@ -21,6 +21,11 @@ from megarl.storage import read_tree, write_tree
 STEPS = 12
 
 
+def count_fates(ledger):
+    state = ledger.state()
+    return Counter(state["names"][code] for code in state["fates"].flat[: state["drawn"]])
+
+
 class NewestFirst(OldestFirst):
     """A user's buffer that does its best to break the staleness bound."""
 
@@ -166,7 +171,7 @@ class Run(RuleBasedStateMachine):
         assert all(ledger.fate(draw) == fate for draw, fate in settled)
         assert all(draw.row == epoch_order(5, draw.epoch, self.rows)[draw.position] for draw, _ in settled)
         assert all(ledger.fate(draw) == "in flight" for draw, _ in self.pending())
-        counts = ledger.counts()
+        counts = count_fates(ledger)
         assert counts["buffered"] == len(self.schedule.buffer)
         assert counts["trained"] == sum(fate == "trained" for _, fate in settled)
 
@@ -183,7 +188,9 @@ class Run(RuleBasedStateMachine):
             self.the_ledger_balances()
             assert not self.pending()
             fates = Counter(fate for step in self.history for _, fate in step)
-            assert self.schedule.ledger.counts() - fates <= Counter({"in flight": len(self.schedule._again)})
+            assert count_fates(self.schedule.ledger) - fates <= Counter(
+                {"in flight": len(self.schedule._again)}
+            )
         finally:
             self.run(self.collector.close())
             self.loop.close()

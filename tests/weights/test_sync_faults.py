@@ -262,7 +262,7 @@ def test_a_wrong_key_is_refused_and_not_shown(servers, folders, tmp_path):
 
 
 def last_rank(server):
-    children = psutil.Process(server.child.pid).children(recursive=True)
+    children = psutil.Process(server.child._guardian.pid).children(recursive=True)
     return next(
         child for child in children if "scheduler" in (title := " ".join(child.cmdline())) and "TP1" in title
     )

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import select
-import shutil
 import signal
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from typing import IO, Any, NamedTuple
 
 from megarl.config.data import CodeConfig
 from megarl.errors import MegarlError
+from megarl.processes.bubblewrap import bubblewrap
 from megarl.rewards.code import harness
 from megarl.rewards.code.seccomp import one_process_filter
 
@@ -73,12 +73,10 @@ class Sandbox:
 
 
 def _bubblewrap(python: str, config: CodeConfig) -> list[str]:
-    if not (bwrap := shutil.which("bwrap")):
-        raise MegarlError(
-            "`code` needs bubblewrap (`apt install bubblewrap`). To run the model's programs with "
-            "your files and your network in their reach, set reward.code.runner: unconfined"
-        )
-    command = [bwrap, "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
+    command = bubblewrap(
+        alternative=". To run the model's programs with your files and your network in their reach, "
+        "set reward.code.runner: unconfined"
+    )
     command += ["--size", str(config.output_mb << 20), "--tmpfs", "/tmp", "--chdir", "/tmp"]
     for path in dict.fromkeys([*_LIBRARIES, str(Path(sys.base_prefix).resolve() / "lib"), python]):
         command += ["--ro-bind-try", path, path]

@@ -1,16 +1,16 @@
 """One server's part in one sync: its control routes, and how the sync went for it."""
 
-import http.client
-import json
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
+
+import httpx
 
 from megarl.errors import MegarlError
+from megarl.processes.control import request
 from megarl.records import Endpoint
 
 
@@ -34,7 +34,7 @@ class Server:
         self._paused_at: float | None = None
 
     def call(self, route: str, **body: object) -> Any:
-        return self._request("POST", route, json.dumps(body), self.endpoint.admin_key)
+        return self._request("POST", route, body, self.endpoint.admin_key)
 
     def settings(self) -> dict[str, Any]:
         """The server's flags, once it is clear that they allow updates."""
@@ -72,26 +72,19 @@ class Server:
         assert self._paused_at is not None
         self.outcome.paused_seconds = time.monotonic() - self._paused_at
 
-    def _request(self, method: str, route: str, body: str | None, key: str) -> Any:
-        url, phase = urlsplit(self.endpoint.url), route.partition("?")[0]
-        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-        headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
-        connection = kind(url.netloc, timeout=self.timeout)
+    def _request(self, method: str, route: str, body: object, key: str) -> Any:
+        phase = route.partition("?")[0]
         try:
-            connection.request(method, f"{url.path.rstrip('/')}/{route}", body, headers)
-            reply = connection.getresponse()
-            content = reply.read()
-            if reply.status == 200:
-                return json.loads(content) if "json" in reply.getheader("Content-Type", "") else None
-        except TimeoutError:
+            reply = request(method, f"{self.endpoint.url.rstrip('/')}/{route}", key, self.timeout, body)
+            if reply.status_code == 200:
+                return reply.json() if "json" in reply.headers.get("Content-Type", "") else None
+        except httpx.TimeoutException:
             raise ServerFailure(f"{phase}: no answer within sync.timeout ({self.timeout:g} s)") from None
-        except (OSError, ValueError, http.client.HTTPException) as error:
+        except (httpx.HTTPError, ValueError) as error:
             raise ServerFailure(f"{phase}: {error!r}") from None
-        finally:
-            connection.close()
-        if reply.status in (401, 403):
+        if reply.status_code in (401, 403):
             raise MegarlError(f"it refuses our key for /{phase}; check its --api-key and --admin-api-key")
-        raise _Refusal(f"{phase}: HTTP {reply.status}: {content.decode(errors='replace').strip()[:1000]}")
+        raise _Refusal(f"{phase}: HTTP {reply.status_code}: {reply.text.strip()[:1000]}")
 
 
 class _Refusal(ServerFailure):
