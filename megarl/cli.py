@@ -1,6 +1,7 @@
 """The `megarl` command. Each command imports what it needs, so that `--help` is instant."""
 
 import dataclasses
+import io
 import json
 import subprocess
 import sys
@@ -131,6 +132,8 @@ def setup() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a prompt may be in any script
     try:
         app()
     except MegarlError as error:

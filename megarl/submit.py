@@ -7,7 +7,7 @@ from pathlib import Path
 
 from megarl.cluster.allocation import allocate
 from megarl.cluster.batch_script import Task, batch_script
-from megarl.cluster.slurm import sbatch
+from megarl.cluster.slurm import AS_TYPED, sbatch
 from megarl.cluster.sweep import point_name, sweep_points
 from megarl.config.files import find_config, literal, merged_text
 from megarl.config.schema import Config
@@ -62,9 +62,9 @@ def submit_array(array: Array, *, wait: bool) -> int:
     # Tasks read a copy, so that editing the config does not change those that have yet to start.
     text = merged_text(array.file)
     logs.mkdir(parents=True, exist_ok=True)
-    (copy := logs / f"config-{zlib.crc32(text.encode()):08x}.yaml").write_text(text)
+    (copy := logs / f"config-{zlib.crc32(text.encode()):08x}.yaml").write_text(text, "utf-8")
     job, process = sbatch(array.script(copy), wait=wait)
-    (logs / f"{job}.sh").write_text(array.script(copy))
+    (logs / f"{job}.sh").write_text(array.script(copy), **AS_TYPED)
     print(f"Submitted job {job}. Its script and output are in {printable(str(logs))}")
     for number, task in enumerate(array.tasks):
         print(f"  {job}_{number}  {printable(str(task.folder))}", flush=True)

@@ -4,7 +4,7 @@ import re
 import shlex
 import subprocess
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from megarl.config.cluster import SlurmConfig
 from megarl.errors import MegarlError
@@ -19,6 +19,9 @@ _ENDED = (
     "PREEMPTED",
     "TIMEOUT",
 )
+
+# Paths in a script keep their bytes, even under a locale that cannot decode them.
+AS_TYPED: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape"}
 
 
 def directives(slurm: SlurmConfig, name: str, *, nodes: int, gpus: bool) -> list[str]:
@@ -55,7 +58,7 @@ def sbatch(script: str, *, wait: bool = False) -> tuple[str, subprocess.Popen[st
     command = ["sbatch", "--parsable", *["--wait"] * wait]
     try:
         pipe = subprocess.PIPE
-        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
+        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, **AS_TYPED)
     except FileNotFoundError:
         raise MegarlError("there is no `sbatch` on PATH; is this a Slurm login node?") from None
     assert process.stdin and process.stdout and process.stderr

@@ -104,8 +104,7 @@ def _parse(path: Path) -> DictConfig:
         values = OmegaConf.create(_quote_clock_times(text))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " (YAML is indented with spaces, not tabs)" if "\\t" in str(error.problem) else ""
-        raise ConfigError([f"{path}{line}: {error.problem}{hint}"]) from None
+        raise ConfigError([f"{path}{line}: {error.problem}{_hint(error, text)}"]) from None
     except UnicodeError:
         raise ConfigError([f"{path} is not UTF-8 or UTF-16 text"]) from None
     except RecursionError:
@@ -114,6 +113,16 @@ def _parse(path: Path) -> DictConfig:
         raise ConfigError([f"{path}: {_first_line(error)}"]) from None
     assert isinstance(values, DictConfig)
     return values
+
+
+def _hint(error: yaml.MarkedYAMLError, text: str) -> str:
+    """A cause that cannot be seen in an editor."""
+    if "\\t" in str(error.problem):
+        return " (YAML is indented with spaces, not tabs)"
+    if found := re.search(r"(?m)(^ *|:)\xa0", text):
+        line = text.count("\n", 0, found.start()) + 1
+        return f" (line {line} has a no-break space, which YAML does not take for a space)"
+    return ""
 
 
 def _first_line(error: Exception) -> str:

@@ -83,6 +83,20 @@ def test_a_dry_run_prints_a_script_and_writes_nothing(tmp_path, moe_model):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
+def test_a_config_in_any_language_is_planned_and_copied_under_an_ascii_locale(tmp_path, moe_model):
+    job = write_job(tmp_path, moe_model, data={"prompt_template": "é {prompt}"})
+    (tmp_path / "sbatch").write_text("#!/bin/sh\ncat >/dev/null; echo 1")
+    (tmp_path / "sbatch").chmod(0o755)
+    settings = {"LC_ALL": "C", "PYTHONUTF8": "0", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    for name in ("slurm", "plan"):
+        with Command([MEGARL, name, job], tmp_path / "console.txt", **settings) as command:
+            command.succeed()
+    assert "\\xe9 0=" in command.output
+    [copy] = tmp_path.glob("run/slurm/config-*.yaml")
+    assert check_job(str(copy), []).config.data.prompt_template == "é {prompt}"
+
+
 def slurm_output(run):
     return "\n".join(path.read_text() for path in sorted(run.glob("slurm/*.log")))
 

@@ -96,13 +96,14 @@ def test_a_bad_value_is_named(job, override, expected):
     ("text", "expected"),
     [
         ("run:\n\tdir: x\n", "line 2: found character '\\t' that cannot start any token (YAML is indented"),
+        ("run:\n  dir:\xa0x\n  device: cpu\n", "(line 2 has a no-break space"),
         ("run: {}\nrun: {}\n", "duplicate key run"),
         ("- a\n", "must hold sections"),
         ("7\n", "must hold sections"),
         ("a: " + "[" * 5000, "nested too deeply"),
         ("#" * (MAX_BYTES + 1), "larger than"),
     ],
-    ids=["tab", "duplicate", "list", "number", "deep", "large"],
+    ids=["tab", "no-break space", "duplicate", "list", "number", "deep", "large"],
 )
 def test_a_malformed_file_is_explained(tmp_path, text, expected):
     (tmp_path / "bad.yaml").write_text(text)

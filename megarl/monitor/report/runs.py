@@ -35,7 +35,7 @@ def _read(folder: RunFolder, name: str) -> Run:
         steps = {line["step"]: line for line in folder.metrics.read()}
         for line in Results(folder.path).history():
             steps[line["step"]] = line | steps.get(line["step"], {})
-        config = folder.config.read_text(errors="replace") if folder.config.exists() else ""
+        config = folder.config.read_text("utf-8", "replace") if folder.config.exists() else ""
         run = Run(name, [steps[step] for step in sorted(steps)], folder.snapshots.read(), config)
     except OSError as error:
         raise MegarlError(f"cannot read {error.filename}: {error.strerror}") from None
