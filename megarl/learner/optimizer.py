@@ -146,12 +146,17 @@ def _set_count(adam: torch.optim.Optimizer, updates: int) -> None:
 
 def _runs(views: Iterable[Tensor]) -> list[Tensor]:
     """Flat views with neighbours joined, so that a kernel is launched for each run and not each weight."""
+    buffers: dict[int, list[Tensor]] = {}  # as met: an order by address would change the norm's last bit
+    for view in views:
+        buffers.setdefault(view.untyped_storage().data_ptr(), []).append(view)
     runs: list[Tensor] = []
-    for view in sorted(views, key=Tensor.data_ptr):
-        last = runs[-1] if runs else view
-        same_buffer = last.untyped_storage().data_ptr() == view.untyped_storage().data_ptr()
-        if runs and same_buffer and last.storage_offset() + len(last) == view.storage_offset():
-            runs[-1] = last.as_strided((len(last) + len(view),), (1,))
-        else:
-            runs.append(view)
+    for parts in buffers.values():
+        first, *rest = sorted(parts, key=Tensor.data_ptr)
+        runs.append(first)
+        for view in rest:
+            last = runs[-1]
+            if last.storage_offset() + len(last) == view.storage_offset():
+                runs[-1] = last.as_strided((len(last) + len(view),), (1,))
+            else:
+                runs.append(view)
     return runs

@@ -169,3 +169,18 @@ def test_a_users_loss_by_path_gives_the_gradient_of_its_built_in_twin(model, tmp
     torch.testing.assert_close(weights(f"{tmp_path}/mine.py:marked"), weights("gspo"), rtol=0, atol=0)
     with pytest.raises(MegarlError, match="needs the decorator"):
         weights(f"{tmp_path}/mine.py:unmarked")
+
+
+def joined_views(lower_first):
+    from megarl.learner.optimizer import _runs
+
+    first, second = sorted(
+        [torch.zeros(4), torch.zeros(4)], key=torch.Tensor.data_ptr, reverse=not lower_first
+    )
+    first += 1
+    return [run.tolist() for run in _runs([first[2:], second[:3], first[:2]])]
+
+
+@pytest.mark.parametrize("lower_first", [True, False])
+def test_the_norm_is_summed_in_one_order_wherever_the_buffers_lie(lower_first):
+    assert run_ranks(1, joined_views, lower_first) == [[[1, 1, 1, 1], [0, 0, 0]]]
