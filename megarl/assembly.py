@@ -13,6 +13,7 @@ from megarl.checkpoint.shelf import Shelf
 from megarl.cluster.joining import ray_cluster
 from megarl.cluster.ranks import Ranks
 from megarl.config.schema import Config
+from megarl.heavy_imports import heavy_imports
 from megarl.monitor.monitor import Monitor
 from megarl.preflight import Job
 from megarl.processes.network import LOOPBACK
@@ -53,7 +54,7 @@ def _prepare_folder(config: Config, folder: RunFolder, shelf: Shelf) -> Origin:
     origin = Origin.find(config, resolve_model(config.model.path, weights=True).absolute(), shelf)
     shelf.sweep()
     folder.rewind(origin.step)
-    folder.config.write_text(OmegaConf.to_yaml(config.model_dump()))
+    folder.config.write_text(OmegaConf.to_yaml(config.model_dump()), "utf-8")
     return origin
 
 
@@ -111,13 +112,14 @@ def _end_episodes(controller: Any, seconds: float) -> None:
 def _train(job: Job, ranks: Ranks, folder: RunFolder, monitor: Monitor, shelf: Shelf, origin: Origin) -> None:
     config, architecture, model = job.config, job.architecture, origin.model
     with monitor.phase("load"):
-        if config.run.device == "cpu":  # before anything imports Megatron
-            from megarl.cpu.megatron import install
+        with heavy_imports():
+            if config.run.device == "cpu":  # before anything imports Megatron
+                from megarl.cpu.megatron import install
 
-            install()
-        from megarl.learner import Learner
-        from megarl.loop import Loop
-        from megarl.rollout.feed import Rollouts, Seat
+                install()
+            from megarl.learner import Learner
+            from megarl.loop import Loop
+            from megarl.rollout.feed import Rollouts, Seat
 
         learner = Learner(config, architecture, functools.partial(load_weights, model, architecture))
     publisher = Publisher(

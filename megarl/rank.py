@@ -13,6 +13,7 @@ from typing import NoReturn, TextIO
 from megarl.cluster.launcher import REPORTED
 from megarl.cpu.openmp import spin_briefly
 from megarl.errors import MegarlError
+from megarl.heavy_imports import heavy_imports
 from megarl.monitor.console import Console, printable
 from megarl.monitor.monitor import Monitor
 from megarl.preflight import Job, check_job
@@ -63,8 +64,9 @@ def _run(
     ranks = None
     try:
         with contextlib.closing(console) if console else contextlib.nullcontext():
-            from megarl.assembly import run_job
-            from megarl.cluster.ranks import Ranks
+            with heavy_imports():
+                from megarl.assembly import run_job
+                from megarl.cluster.ranks import Ranks
 
             ranks = Ranks(job.config)
             run_job(job, ranks, folder, Monitor(job.config.monitor, folder, console), cleanup)

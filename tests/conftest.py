@@ -4,12 +4,20 @@ from pathlib import Path
 import hypothesis
 import pytest
 
+from megarl.heavy_imports import heavy_imports
+
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and two files run at once
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with heavy_imports():
+        return (yield)
 
 
 def pytest_runtest_setup(item):

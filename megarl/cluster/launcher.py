@@ -9,6 +9,7 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
+from megarl.heavy_imports import heavy_imports
 from megarl.processes.linux import die_with_parent
 from megarl.runfolder import RunFolder
 
@@ -66,8 +67,9 @@ def _torchrun(parent: int, arguments: list[str]) -> int:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     import logging
 
-    from torch.distributed import run
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    with heavy_imports():
+        from torch.distributed import run
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     logging.disable(logging.CRITICAL)
     try:

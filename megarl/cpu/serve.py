@@ -7,6 +7,7 @@ import sys
 import tempfile
 
 from megarl.cpu.sglang import FLAGS, install
+from megarl.heavy_imports import heavy_imports
 
 
 def main() -> None:
@@ -18,7 +19,8 @@ def main() -> None:
     os.environ.setdefault(
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", f"file://{tempfile.mkdtemp()}/rendezvous"
     )
-    install(parser.parse_known_args()[0].tp_size)
+    with heavy_imports():
+        install(parser.parse_known_args()[0].tp_size)
     sys.argv[1:1] = FLAGS
     runpy.run_module("sglang.launch_server", run_name="__main__")
 

@@ -36,7 +36,12 @@ def install(ranks: int) -> None:
         CUDA_VISIBLE_DEVICES="",
     )
     hide_native_packages()
+    # SGLang's debugging aids import Megatron if they can, which takes seconds.
+    sys.modules["megatron"] = None  # type: ignore[assignment]
     _stand_in_for_kernels()
+    import sglang.srt.entrypoints.http_server
+    import sglang.srt.model_executor.model_runner  # noqa: F401
+
     # Forked children keep these changes, and need not import SGLang again.
     multiprocessing.set_start_method("fork")
     multiprocessing.set_start_method = lambda *_, **__: None

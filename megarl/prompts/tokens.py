@@ -7,6 +7,7 @@ from typing import Any
 
 from megarl.config.data import PLACEHOLDER, DataConfig
 from megarl.errors import MegarlError
+from megarl.heavy_imports import heavy_imports
 from megarl.prompts.files import Prompt
 
 
@@ -14,7 +15,8 @@ class Tokenizer:
     """The model's own tokenizer and chat template."""
 
     def __init__(self, folder: Path, vocab_size: int, data: DataConfig) -> None:
-        from transformers import AutoTokenizer
+        with heavy_imports():
+            from transformers import AutoTokenizer
 
         try:
             self.pretrained = AutoTokenizer.from_pretrained(folder)

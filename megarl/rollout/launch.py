@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from megarl.heavy_imports import heavy_imports
 from megarl.weights.source import copy_assets
 
 VARIABLE = "MEGARL_SERVER"
@@ -40,13 +41,14 @@ def main() -> None:
     flags = ["--model-path", str(scratch / "model"), *launch.flags]
     _complete_config(scratch / "model/config.json")
     os.environ.setdefault("SGLANG_DISABLED_MODEL_ARCHS", ",".join(_unrelated_models(scratch / "model")))
-    if launch.device == "cpu":
-        from megarl.cpu import sglang as cpu
+    with heavy_imports():
+        if launch.device == "cpu":
+            from megarl.cpu import sglang as cpu
 
-        cpu.install(launch.ranks)
-        flags = [*cpu.FLAGS, *flags]
+            cpu.install(launch.ranks)
+            flags = [*cpu.FLAGS, *flags]
 
-    from sglang.launch_server import load_plugins, prepare_server_args, run_server
+        from sglang.launch_server import load_plugins, prepare_server_args, run_server
 
     load_plugins()
     run_server(prepare_server_args(flags))

@@ -12,6 +12,8 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import wait
 from pathlib import Path
 
+from megarl.heavy_imports import heavy_imports
+
 
 def run_ranks(count, function, *args, device="cpu", timeout=180):
     """The results of `function(*args)` on each rank. The first error on any rank is raised here."""
@@ -34,8 +36,9 @@ def _import_engines(device):
     if device == "cpu":  # on a GPU each rank imports for itself, as CUDA does not survive a fork
         from megarl.cpu.megatron import install
 
-        install()
-        import megarl.learner  # noqa: F401
+        with heavy_imports():
+            install()
+            import megarl.learner  # noqa: F401
 
 
 def _launch(count, device, timeout, function, args):
