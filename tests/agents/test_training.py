@@ -12,6 +12,8 @@ from tests.support.runs import MEGARL, Command, read_lines, read_samples, train,
 
 pytestmark = pytest.mark.engines
 
+SMALL = "run.steps=1 rollout.prompts_per_step=2 rollout.group_size=2 agent.sandbox.creates_per_second=5"
+
 
 def test_three_turn_episodes_train_on_exactly_what_was_sampled(tmp_path, chat_model):
     adam = {"lr": 0.5, "eps": 1.0}
@@ -21,6 +23,7 @@ def test_three_turn_episodes_train_on_exactly_what_was_sampled(tmp_path, chat_mo
         agent={"function": f"{Path(__file__).with_name('three_turns.py')}:run"},
         reward={"function": None},
         rollout={"max_new_tokens": 12, "temperature": 0.7},
+        learner={"share_prefixes": True},
         optimizer=adam,
     )
     metrics, steps = train(job), read_samples(tmp_path / "run")
@@ -46,6 +49,19 @@ def test_three_turn_episodes_train_on_exactly_what_was_sampled(tmp_path, chat_mo
     assert oracle.difference(expected, oracle.load(tmp_path / "run/hf")) < 1e-4 * moved
 
 
+def test_the_shipped_program_trains_in_the_sandbox(tmp_path):
+    arguments = [MEGARL, "train", "agent-sandbox", "data.eval=null", "cluster.threads=1", *SMALL.split()]
+    with Command(arguments, tmp_path / "console.txt", TMPDIR=str(tmp_path)) as command:
+        command.succeed()
+    [step] = read_lines(tmp_path / "runs/agent-sandbox/metrics.jsonl")
+    assert step["train/logprob_gap_max"] < 1e-4
+    assert step["rollout/response_tokens"] > 0
+    assert step["rollout/reward_infrastructure"] == 0
+    assert command.listening == {"127.0.0.1"}
+    assert not list(tmp_path.glob("megarl-*/work"))
+
+
+@pytest.mark.slow
 def test_the_shipped_agent_learns_and_does_as_well_as_a_program_in_the_sandbox(tmp_path):
     with Command([MEGARL, "train", "agent", "cluster.threads=1"], tmp_path / "console.txt") as command:
         command.succeed()
@@ -60,8 +76,7 @@ def test_the_shipped_agent_learns_and_does_as_well_as_a_program_in_the_sandbox(t
         for n, name in enumerate("abc")
     ]
     (few := tmp_path / "few.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    small = "run.steps=1 rollout.prompts_per_step=2 rollout.group_size=2 agent.sandbox.creates_per_second=5"
-    arguments = [MEGARL, "train", "agent-sandbox", f"model.path={run}/hf", f"data.eval={few}", *small.split()]
+    arguments = [MEGARL, "train", "agent-sandbox", f"model.path={run}/hf", f"data.eval={few}", *SMALL.split()]
     with Command(arguments, tmp_path / "console.txt", TMPDIR=str(tmp_path)) as command:
         command.succeed()
     before, step = read_lines(tmp_path / "runs/agent-sandbox/metrics.jsonl")
@@ -69,4 +84,3 @@ def test_the_shipped_agent_learns_and_does_as_well_as_a_program_in_the_sandbox(t
     assert step["train/logprob_gap_max"] < 1e-4
     for line in read_lines(min((tmp_path / "runs/agent-sandbox/eval").glob("*.jsonl"))):
         assert [message["role"] for message in line["messages"]] == ["user", "assistant", "tool", "assistant"]
-    assert not list(tmp_path.glob("megarl-*/work"))

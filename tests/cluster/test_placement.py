@@ -61,7 +61,9 @@ def place(name, overrides):
     Path("places.json").write_text(json.dumps([learner, servers, str(refusal.value)]))
 
 
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "qwen3-30b-a3b")) for name in SHAPES]
+)
 def test_no_gpu_is_given_to_two_roles(name, tmp_path):
     overrides = recipe_overrides(name, tmp_path, None)
     with Command(

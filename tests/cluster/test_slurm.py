@@ -8,6 +8,7 @@ from megarl.cluster.sweep import point_name, sweep_points
 from megarl.errors import ConfigError
 from megarl.preflight import check_job
 from megarl.submit import prepare_array
+from tests.support.models import make_model
 from tests.support.runs import MEGARL, Command, read_lines, write_job
 from tests.support.slurm import needs_slurm, on_slurm
 
@@ -103,7 +104,8 @@ def slurm_output(run):
 
 @needs_slurm
 @pytest.mark.engines
-def test_an_array_of_two_node_jobs_finishes_though_one_is_signalled(tmp_path, moe_model):
+def test_an_array_of_two_node_jobs_finishes_though_one_is_signalled(tmp_path):
+    model = make_model("granitemoe", tmp_path / "model", num_hidden_layers=2)
     (tmp_path / "apptainer").write_text(APPTAINER)
     (tmp_path / "apptainer").chmod(0o755)
     container = {
@@ -112,7 +114,7 @@ def test_an_array_of_two_node_jobs_finishes_though_one_is_signalled(tmp_path, mo
         "python": MEGARL.replace("bin/megarl", "bin/python"),
     }
     slurm = {"nodes": 2, "cpus_per_node": 2, "container": container}
-    job = write_job(tmp_path / ODD, moe_model, run={"steps": 25}, slurm=slurm)
+    job = write_job(tmp_path / ODD, model, run={"steps": 25}, slurm=slurm)
     run = tmp_path / ODD / "run"
     submit = [MEGARL, "slurm", job, "--sweep", "run.seed=0,1", "--wait"]
     arguments = on_slurm(["bash", "-c", SIGNALLER, "-", run / "run.seed=1", *submit])
@@ -122,7 +124,9 @@ def test_an_array_of_two_node_jobs_finishes_though_one_is_signalled(tmp_path, mo
     assert slurm_output(run).count("Resuming from") == 1
     for seed in (0, 1):
         task = run / f"run.seed={seed}"
-        assert [line["step"] for line in read_lines(task / "metrics.jsonl")] == list(range(1, 26))
+        metrics = read_lines(task / "metrics.jsonl")
+        assert [line["step"] for line in metrics] == list(range(1, 26))
+        assert max(line["train/logprob_gap_max"] for line in metrics) < 1e-4
         assert (task / "hf/config.json").exists()
         assert list(task.glob("logs/ray-*-servers.log"))
     assert f"--bind\n{ODD}\n" in (tmp_path / "calls").read_text()

@@ -10,6 +10,7 @@ from megarl.cluster.raylet import NodeSpec, ray_settings, start_raylet
 from megarl.planning.plan import make_plan
 from megarl.processes.ports import Port
 from megarl.weights.sync.flags import LOADER
+from tests.support.models import make_model
 from tests.support.runs import MEGARL, Command, megarl_train, read_lines, write_job
 
 pytestmark = pytest.mark.engines
@@ -22,7 +23,8 @@ def assert_trained(job):
     return metrics
 
 
-def test_a_server_started_by_hand_is_trained_against_from_an_existing_ray(tmp_path, moe_model):
+def test_a_server_started_by_hand_is_trained_against_from_an_existing_ray(tmp_path):
+    model = make_model("glm4_moe", tmp_path / "model", num_hidden_layers=2)
     port, keys = Port("127.0.0.1"), {"MEGARL_SERVER_API_KEY": "one", "MEGARL_SERVER_ADMIN_KEY": "two"}
     flags = f"--port {port.number} --dtype float32 --api-key one --admin-api-key two"
     flags += " --enable-return-routed-experts"
@@ -31,7 +33,7 @@ def test_a_server_started_by_hand_is_trained_against_from_an_existing_ray(tmp_pa
         "-m",
         "megarl.cpu.serve",
         "--model-path",
-        moe_model,
+        model,
         "--custom-weight-loader",
         LOADER,
     ]
@@ -42,7 +44,7 @@ def test_a_server_started_by_hand_is_trained_against_from_an_existing_ray(tmp_pa
         )
         stack.callback(ray.stop)
         servers = {"urls": [f"http://127.0.0.1:{port.number}/"]}
-        job = write_job(tmp_path, moe_model, rollout={"servers": servers}, cluster={"ray_address": address})
+        job = write_job(tmp_path, model, rollout={"servers": servers}, cluster={"ray_address": address})
         with megarl_train(job, **keys, **ray_settings("127.0.0.1", "three")) as command:
             command.succeed()
         assert not command.find("raylet")

@@ -51,6 +51,7 @@ def assert_parity(job, model):
     assert oracle.difference(expected, oracle.load(run / "hf")) < 1e-4 * moved
 
 
+@pytest.mark.slow  # the tests of agents and of formats compare one rank with transformers too
 def test_one_rank_under_plain_torchrun(job, moe_model):
     with torchrun(job) as command:
         command.succeed()
@@ -60,8 +61,9 @@ def test_one_rank_under_plain_torchrun(job, moe_model):
 @pytest.mark.parametrize(
     "overrides",
     [
-        "parallel.tp=2 rollout.servers.tp=2",
-        "parallel.pp=2 rollout.workers=2",
+        "parallel.tp=2 parallel.pp=2 rollout.servers.tp=2 rollout.workers=2",
+        pytest.param("parallel.tp=2", marks=pytest.mark.slow),
+        pytest.param("parallel.pp=2", marks=pytest.mark.slow),
         pytest.param("parallel.ep=2", marks=pytest.mark.slow),  # the test of exact resuming has it too
         pytest.param("cluster.learner_ranks=2 rollout.servers.count=2", marks=pytest.mark.slow),
         pytest.param("parallel.tp=2 parallel.pp=2 parallel.ep=2", marks=pytest.mark.slow),

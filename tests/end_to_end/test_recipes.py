@@ -14,7 +14,7 @@ pytestmark = pytest.mark.engines
 SMALL = """
     run.device=cpu run.steps=2 parallel.tp=1 parallel.pp=1 parallel.ep=1 cluster.learner_ranks=1
     rollout.prompts_per_step=2 rollout.max_new_tokens=8 rollout.workers=1 rollout.max_staleness=0
-    reward.function=tests.support.runs:noisy_reward optimizer.lr=1e-3 cluster.threads=1
+    reward.function=tests.support.rewards:noisy_reward optimizer.lr=1e-3 cluster.threads=1
     rollout.servers.count=1 rollout.servers.tp=1 rollout.servers.ep=1 rollout.servers.nodes=1
 """
 
@@ -23,13 +23,21 @@ def held_out(run):
     return [line["eval/reward"] for line in read_lines(run / "metrics.jsonl") if "eval/reward" in line]
 
 
-def test_the_quickstart_learns(tmp_path):
-    with Command([MEGARL, "train", ROOT / "configs/tiny.yaml"], tmp_path / "console.txt") as command:
+@pytest.mark.parametrize(
+    ("overrides", "goal"),
+    [
+        pytest.param("run.steps=20 eval.every.steps=20 optimizer.decay=constant", 0.25, id="start"),
+        pytest.param("", 0.9, id="whole", marks=[pytest.mark.slow, pytest.mark.timeout(1800)]),
+    ],
+)
+def test_the_quickstart_learns(tmp_path, overrides, goal):
+    arguments = [MEGARL, "train", ROOT / "configs/tiny.yaml", *overrides.split()]
+    with Command(arguments, tmp_path / "console.txt") as command:
         command.succeed()
     run = tmp_path / "runs/tiny"
     rewards, steps = held_out(run), read_lines(run / "metrics.jsonl")[1:]
     assert rewards[0] < 0.2
-    assert rewards[-1] >= 0.9
+    assert rewards[-1] >= goal
     assert max(line["rollout/staleness_max"] for line in steps) == 1
     assert sum(line["rollout/overlapped_tokens"] for line in steps) > 0
     assert oracle.load(run / "hf").config.model_type == "qwen3_moe"
@@ -45,7 +53,7 @@ def test_the_quickstart_learns(tmp_path):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.slow] * (name == "qwen3-235b-a22b"))  # it is like its sibling
+        pytest.param(name, marks=[pytest.mark.slow] * (name != "deepseek-v3"))
         for name in NAMES
         if name not in ("tiny", "agent", "agent-sandbox")
     ],

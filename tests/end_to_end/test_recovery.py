@@ -14,6 +14,11 @@ pytestmark = pytest.mark.engines
 
 ROWS = 10
 FAULTS = Path(__file__).with_name("faults.py")
+SERVER_FAULTS = {
+    "kill generating": "warning: restarting",
+    "kill syncing": "which failed a weight sync",
+    "hang generating": "which answered nothing",
+}
 
 
 def steps_done(run):
@@ -45,7 +50,8 @@ def assert_nothing_lost(run, steps, bound, group_size=3):
     assert max(ages) == bound
 
 
-def test_a_synchronous_run_that_is_killed_ends_as_an_unbroken_one(tmp_path, moe_model):
+@pytest.mark.parametrize("kills", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_synchronous_run_that_is_killed_ends_as_an_unbroken_one(tmp_path, moe_model, kills):
     settings = {
         "run": {"steps": 12},
         "checkpoint": {"every": {"steps": 2}, "keep": 1},
@@ -53,11 +59,13 @@ def test_a_synchronous_run_that_is_killed_ends_as_an_unbroken_one(tmp_path, moe_
         "filter": {"function": f"{FAULTS}:dislike_some", "retire_above": 0.5},
     }
     unbroken, job = (write_job(tmp_path / name, moe_model, rows=ROWS, **settings) for name in "ab")
-    train(unbroken)
+    with torchrun(unbroken) as command:
+        command.succeed()
     run = tmp_path / "b/run"
 
-    with torchrun(job) as command:  # between two checkpoints; leaving the block kills torchrun
-        command.until(lambda: steps_done(run) >= 3, every=0.005)
+    if kills == 2:
+        with torchrun(job) as command:  # between two checkpoints; leaving the block kills torchrun
+            command.until(lambda: steps_done(run) >= 3, every=0.005)
     with megarl_train(job) as command:  # while a checkpoint is being written
         command.until(lambda: steps_done(run) >= 5)
         [rank] = command.find("megarl/train.py")[1:]
@@ -107,14 +115,17 @@ def test_an_asynchronous_run_survives_a_stop_and_a_dead_rank(tmp_path, moe_model
     assert sum(line["rollout/reprefill_tokens"] for line in metrics) > 0
 
 
-def test_servers_that_die_or_hang_are_replaced(tmp_path, moe_model):
+@pytest.mark.parametrize(
+    "faults", [["kill generating"], pytest.param(list(SERVER_FAULTS), marks=pytest.mark.slow)], ids=len
+)
+def test_servers_that_die_or_hang_are_replaced(tmp_path, moe_model, faults):
     servers = {"count": 2, "hang_timeout": 30}
     rollout = {"max_new_tokens": 60, "servers": servers}
     job = write_job(tmp_path, moe_model, rows=ROWS, run={"steps": 10_000}, rollout=rollout)
     run, trap = tmp_path / "run", tmp_path / "trap"
     path = f"{FAULTS.with_name('traps')}:{SEARCH_PATH}"
     with megarl_train(job, PYTHONPATH=path, MEGARL_TEST_TRAP=str(trap)) as command:
-        for count, fault in enumerate(["kill generating", "kill syncing", "hang generating"], start=1):
+        for count, fault in enumerate(faults, start=1):
             # Both must be serving, which shows in the bytes that a sync delivers.
             start = steps_done(run)
             command.until(lambda start=start: both_served_since(run, start), every=0.5)
@@ -124,8 +135,7 @@ def test_servers_that_die_or_hang_are_replaced(tmp_path, moe_model):
         command.until(lambda: steps_done(run) > start + 1)
         (run / "STOP").touch()
         command.succeed()
-    assert "which failed a weight sync" in command.output
-    assert "which answered nothing" in command.output
+    assert all(SERVER_FAULTS[fault] in command.output for fault in faults)
     assert_nothing_lost(run, steps=steps_done(run), bound=0)
     assert not (run / "dropped.jsonl").exists()
     metrics = read_lines(run / "metrics.jsonl")
@@ -147,10 +157,11 @@ def test_an_error_in_a_reward_ends_every_rank_with_its_cause(tmp_path, moe_model
     assert "Traceback" not in command.output
 
 
-def test_ctrl_c_under_torchrun_leaves_nothing(tmp_path, moe_model):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
+def test_a_signal_to_torchrun_leaves_nothing(tmp_path, moe_model, number):
     with torchrun(write_job(tmp_path, moe_model)) as command:
         command.until(lambda: command.find("megarl.rollout.launch"), every=0.5)
-        command.process.send_signal(signal.SIGINT)
+        command.process.send_signal(number)
         assert command.wait() != 0
 
 

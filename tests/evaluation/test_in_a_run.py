@@ -6,11 +6,11 @@ import pytest
 
 from megarl.evaluation.results import Results
 from megarl.prompts.order import epoch_order
+from tests.support.rewards import noisy_reward
 from tests.support.runs import (
     MEGARL,
     Command,
     megarl_train,
-    noisy_reward,
     read_lines,
     read_samples,
     write_job,

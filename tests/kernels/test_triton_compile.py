@@ -12,7 +12,10 @@ from triton.backends.compiler import GPUTarget
 from megarl_kernels import triton_backend
 from tests.kernels.cases import DTYPES
 
-pytestmark = pytest.mark.skipif(triton_backend.INTERPRETED, reason="interpreted kernels do not compile")
+pytestmark = [
+    pytest.mark.engines,
+    pytest.mark.skipif(triton_backend.INTERPRETED, reason="interpreted kernels do not compile"),
+]
 
 
 @pytest.fixture

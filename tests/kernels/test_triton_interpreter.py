@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("marks", ["not engines", pytest.param("engines", marks=pytest.mark.engines)])
+@pytest.mark.engines
+@pytest.mark.parametrize("marks", ["not engines", pytest.param("engines", marks=pytest.mark.slow)])
 def test_the_same_tests_pass_in_the_interpreter(marks):
     """pytest also fails if it selects no test."""
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", Path(__file__).parent]

@@ -5,7 +5,7 @@ import pytest
 from tests.support.models import FAMILIES, MOE_FAMILIES
 from tests.support.runs import train, write_job
 
-pytestmark = [pytest.mark.engines, pytest.mark.slow]  # the recipes' test has five of the families
+pytestmark = [pytest.mark.engines, pytest.mark.slow]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -48,6 +48,7 @@ def test_a_plan_says_what_cannot_fit(tmp_path, moe_model, overrides, expected):
     assert expected in "\n".join(plan.errors)
 
 
+@pytest.mark.engines
 def test_the_command_gives_json_for_a_good_config_and_a_bad_one(tmp_path, moe_model):
     def plan(*arguments):
         done = subprocess.run(

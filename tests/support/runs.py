@@ -22,11 +22,6 @@ SEARCH_PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPAT
 ISOLATED = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
 
-def noisy_reward(response: str, label: str) -> float:
-    """Differs between almost any two responses, so that a random model gets a gradient."""
-    return sum(map(ord, response + label)) % 17 / 16
-
-
 def write_job(folder, model, *, rows=12, **sections):
     """A small config with its prompts, in `folder`. `sections` are merged into it."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -38,7 +33,7 @@ def write_job(folder, model, *, rows=12, **sections):
         "run": {"dir": str(folder / "run"), "device": "cpu", "steps": 2},
         "model": {"path": str(model)},
         "data": {"train": str(folder / "train.jsonl")},
-        "reward": {"function": f"{__file__}:noisy_reward"},
+        "reward": {"function": f"{ROOT}/tests/support/rewards.py:noisy_reward"},
         "rollout": {"prompts_per_step": 4, "group_size": 3, "max_new_tokens": 6, "max_staleness": 0},
         "optimizer": {"lr": 1e-3},
         "cluster": {"threads": 1},

@@ -186,6 +186,7 @@ def test_bad_options_are_refused_before_anything_is_written(folder, tmp_path, op
     assert not (tmp_path / "dest").exists()
 
 
+@pytest.mark.engines
 def test_the_tool_converts_and_then_refuses_the_folder_that_it_filled(folder, tmp_path):
     tool = Path(__file__).parents[2] / "tools" / "convert_hf.py"
     command = [sys.executable, tool, folder, tmp_path / "dest", "--bucket-mb", "1"]

@@ -94,12 +94,12 @@ def publish_versions(setup, scratch, sync):
 
 SYNCS = [
     {"transport": "sharded", "bucket_mb": TINY},
-    {"transport": "sharded", "bucket_mb": WHOLE},
+    pytest.param({"transport": "sharded", "bucket_mb": WHOLE}, marks=pytest.mark.slow),
     {"transport": "sharded", "bucket_mb": 0.02, "delta": True},
     {"transport": "broadcast", "bucket_mb": TINY},
-    {"transport": "broadcast", "bucket_mb": WHOLE},
+    pytest.param({"transport": "broadcast", "bucket_mb": WHOLE}, marks=pytest.mark.slow),
     {"transport": "disk", "bucket_mb": TINY},
-    {"transport": "disk", "bucket_mb": WHOLE},
+    pytest.param({"transport": "disk", "bucket_mb": WHOLE}, marks=pytest.mark.slow),
 ]
 
 
