@@ -23,7 +23,7 @@ type Step = dict[str, float]
 
 app = typer.Typer(add_completion=False)
 _WARM_UP = 2  # steps
-_MEDIAN_TOKENS = 16
+_MEDIAN_TOKENS = 18
 _CHARACTERS = "abcdefghijklmnopqrstuv"  # with <pad> and <eos>, a random model stops at 1 token in 24
 
 
@@ -58,7 +58,7 @@ def recipe(steps: int = 14, rounds: int = 2, threads: int = len(os.sched_getaffi
 
 
 @app.command()
-def overlap(steps: int = 24, staleness: int = 4, prompt_tokens: int = 64) -> None:
+def overlap(steps: int = 22, staleness: int = 4, prompt_tokens: int = 120) -> None:
     """A random MoE whose responses have a long tail. The learner and the server have a thread each."""
     with tempfile.TemporaryDirectory() as folder:
         job = _long_tailed_job(Path(folder), steps, prompt_tokens)
