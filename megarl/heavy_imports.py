@@ -1,8 +1,11 @@
 """Importing torch, transformers, Megatron or SGLang sooner."""
 
+import atexit
 import contextlib
 import gc
 from collections.abc import Iterator
+
+atexit.register(gc.unfreeze)  # or Triton's bindings would report what is frozen as leaked
 
 
 @contextlib.contextmanager

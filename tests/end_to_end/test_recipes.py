@@ -26,7 +26,7 @@ def held_out(run):
 @pytest.mark.parametrize(
     ("overrides", "goal"),
     [
-        pytest.param("run.steps=20 eval.every.steps=20 optimizer.decay=constant", 0.25, id="start"),
+        pytest.param("run.steps=20 eval.every.steps=20 optimizer.decay=constant", 0.3, id="start"),
         pytest.param("", 0.9, id="whole", marks=[pytest.mark.slow, pytest.mark.timeout(1800)]),
     ],
 )

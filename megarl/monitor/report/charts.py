@@ -43,7 +43,9 @@ def curves(runs: Sequence[Run], keys: Sequence[str], *, log: bool = False) -> by
                 axes.plot(steps, values, dashes, color=colour(number), marker=marker, linewidth=1.3)
     if not axes.lines:
         return None
-    if log and all((line.get_ydata() > 0).any() for line in axes.lines):
+    positive = [line.get_ydata()[line.get_ydata() > 0] for line in axes.lines]
+    # Over a narrow range a logarithmic axis would have one label, or none.
+    if log and all(map(len, positive)) and max(map(max, positive)) > 100 * min(map(min, positive)):
         axes.set_yscale("log", nonpositive="mask")
         axes.yaxis.set_major_formatter("{x:.0e}")
         axes.yaxis.set_minor_formatter("")
