@@ -23,7 +23,7 @@ type Step = dict[str, float]
 
 app = typer.Typer(add_completion=False)
 _WARM_UP = 2  # steps
-_MEDIAN_TOKENS = 18
+_LONGEST = 144  # tokens: about eight times the median response
 _CHARACTERS = "abcdefghijklmnopqrstuv"  # with <pad> and <eos>, a random model stops at 1 token in 24
 
 
@@ -58,11 +58,14 @@ def recipe(steps: int = 14, rounds: int = 2, threads: int = len(os.sched_getaffi
 
 
 @app.command()
-def overlap(steps: int = 22, staleness: int = 4, prompt_tokens: int = 120) -> None:
+def overlap(
+    steps: int = 34, staleness: int = 4, prompt_tokens: int = 330, prompts: int = 2, group: int = 4
+) -> None:
     """A random MoE whose responses have a long tail. The learner and the server have a thread each."""
     with tempfile.TemporaryDirectory() as folder:
         job = _long_tailed_job(Path(folder), steps, prompt_tokens)
-        runs = {age: _train(job, [f"rollout.max_staleness={age}"]) for age in (0, staleness)}
+        shape = [f"rollout.prompts_per_step={prompts}", f"rollout.group_size={group}"]
+        runs = {age: _train(job, [*shape, f"rollout.max_staleness={age}"]) for age in (0, staleness)}
     seconds = {}
     for age, (lines, samples) in runs.items():
         # At the end there is nothing left to generate, which would flatter the asynchronous run.
@@ -90,7 +93,7 @@ def parity(response: str) -> float:
 
 
 def _long_tailed_job(folder: Path, steps: int, prompt_tokens: int) -> str:
-    """Lengths are geometric and cut at eight times their median. The learning rate leaves them so."""
+    """Lengths are geometric, up to a limit."""
     sizes = {"hidden_size": 256, "head_dim": 64, "moe_intermediate_size": 512, "num_hidden_layers": 4}
     save_model(folder / "model", _CHARACTERS, (), None, initializer_range=0.002, **sizes)
     choose = random.Random(0).choices
@@ -103,8 +106,8 @@ def _long_tailed_job(folder: Path, steps: int, prompt_tokens: int) -> str:
         "model": {"path": str(folder / "model")},
         "data": {"train": str(folder / "train.jsonl")},
         "reward": {"function": f"{__file__}:parity"},
-        "rollout": {"prompts_per_step": 8, "group_size": 8, "max_new_tokens": 8 * _MEDIAN_TOKENS},
-        "optimizer": {"lr": 1e-7},
+        "rollout": {"max_new_tokens": _LONGEST},
+        "optimizer": {"lr": 1e-7},  # which leaves the lengths as they are
         "cluster": {"threads": 1},
         "monitor": {"dump_samples": True},
     }
