@@ -63,8 +63,9 @@ def submit_array(array: Array, *, wait: bool) -> int:
     text = merged_text(array.file)
     logs.mkdir(parents=True, exist_ok=True)
     (copy := logs / f"config-{zlib.crc32(text.encode()):08x}.yaml").write_text(text, "utf-8")
-    job, process = sbatch(array.script(copy), wait=wait)
-    (logs / f"{job}.sh").write_text(array.script(copy), **AS_TYPED)
+    script = array.script(copy)
+    job, process = sbatch(script, wait=wait)
+    (logs / f"{job}.sh").write_text(script, **AS_TYPED)
     print(f"Submitted job {job}. Its script and output are in {printable(str(logs))}")
     for number, task in enumerate(array.tasks):
         print(f"  {job}_{number}  {printable(str(task.folder))}", flush=True)

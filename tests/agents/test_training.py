@@ -84,3 +84,4 @@ def test_the_shipped_agent_learns_and_does_as_well_as_a_program_in_the_sandbox(t
     assert step["train/logprob_gap_max"] < 1e-4
     for line in read_lines(min((tmp_path / "runs/agent-sandbox/eval").glob("*.jsonl"))):
         assert [message["role"] for message in line["messages"]] == ["user", "assistant", "tool", "assistant"]
+    assert not list(tmp_path.glob("megarl-*/work"))
