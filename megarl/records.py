@@ -70,6 +70,9 @@ class Microbatch:
     staleness: NDArray[np.int32]  # [T], the policy version being trained less the one that sampled it
     routes: NDArray[np.integer[Any]] | None  # [T, this stage's MoE layers, top-k]
     episode_tokens: NDArray[np.int32]  # [sequences], loss tokens in the whole episode that each is part of
+    # [T], the row that computes each position, or None without prefix sharing. Rows are numbered as they
+    # first occur, which is depth-first order of the sequences' prefix tree. All pipeline stages get the same.
+    rows: NDArray[np.int32] | None = None
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,7 @@ class BatchLayout:
     sequence_multiple: int = 1
     microbatch_multiple: int = 1  # the number of micro-batches in an update is a multiple of this
     updates: int = 1
+    share_prefixes: bool = False  # positions that a micro-batch's sequences have in common are computed once
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,15 @@ For sequences of 9, 7, 6, 5, 4 and 3 positions, micro-batches of up to 12, and t
 import heapq
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from megarl.records import Batch, BatchLayout, Group, Microbatch, Trajectory, Update
+from megarl.rollout.prefix_tree import PrefixTree
 
 type SequenceIndex = tuple[int, int]  # a group's number in the step, and a trajectory's in the group
 
@@ -102,23 +104,39 @@ def _round_up(value: int, multiple: int) -> int:
 def pack(
     groups: Mapping[int, Group],
     plans: Sequence[UpdatePlan],
-    layers: Sequence[int],
+    layout: BatchLayout,
     top_k: int | None,
     version: int,
-) -> Batch:
-    """Build the batch that `plans` describe, for the pipeline stage that holds these MoE `layers`.
+) -> Iterator[Batch]:
+    """Build the batch that `plans` describe, for each pipeline stage in turn. Only their routes differ.
 
     `version` is the policy version being trained. `top_k` is None without routing replay.
     """
     totals = {number: _episode_tokens(group) for number, group in groups.items()}
 
-    def microbatch(places: list[SequenceIndex]) -> Microbatch:
+    def without_routes(places: list[SequenceIndex]) -> tuple[Microbatch, list[Trajectory]]:
+        rows = None
+        if layout.share_prefixes:
+            tree = tree_of([groups[g].trajectories[t] for g, t in places])
+            places, rows = [places[i] for i in tree.order], tree.rows()
         members = [groups[g].trajectories[t] for g, t in places]
-        return _microbatch(members, [totals[g][t] for g, t in places], list(layers), top_k, version)
+        return _microbatch(members, [totals[g][t] for g, t in places], rows, version), members
 
-    return Batch(
-        [Update(list(map(microbatch, p.microbatches)), p.tokens, p.loss_tokens, p.episodes) for p in plans]
-    )
+    packed = [[without_routes(places) for places in plan.microbatches] for plan in plans]
+    for layers in layout.stage_layers:
+        staged = [
+            [replace(microbatch, routes=_routes(members, layers, top_k)) for microbatch, members in update]
+            for update in packed
+        ]
+        yield Batch(
+            [Update(each, p.tokens, p.loss_tokens, p.episodes) for each, p in zip(staged, plans, strict=True)]
+        )
+
+
+def tree_of(members: Sequence[Trajectory]) -> PrefixTree:
+    """The prefix tree of trajectories' inputs. Routes count in all layers, whichever stage holds them."""
+    routes = [t.routes for t in members if t.routes is not None]
+    return PrefixTree.of([t.tokens[:-1] for t in members], routes or None)
 
 
 def _episode_tokens(group: Group) -> list[int]:
@@ -129,16 +147,20 @@ def _episode_tokens(group: Group) -> list[int]:
     return totals
 
 
+def _routes(members: list[Trajectory], layers: Sequence[int], top_k: int | None) -> NDArray[Any] | None:
+    """The trajectories' routes in these MoE `layers`, end to end: [T, layers, top-k]."""
+    if top_k is None:
+        return None
+    blocks = [np.take(t.routes, list(layers), axis=1) for t in members if t.routes is not None]
+    return np.concatenate([np.empty((0, len(layers), top_k), np.uint8), *blocks])
+
+
 def _microbatch(
-    members: list[Trajectory], episode_tokens: list[int], layers: list[int], top_k: int | None, version: int
+    members: list[Trajectory], episode_tokens: list[int], rows: NDArray[np.int32] | None, version: int
 ) -> Microbatch:
     """Concatenate trajectories, shifted by one: inputs lose their last token, and targets their first."""
     lengths = np.array([len(t.tokens) - 1 for t in members], np.int32)
     loss_mask = _join((t.loss_mask[1:] for t in members), np.bool_)
-    routes = None
-    if top_k is not None:
-        blocks = [np.take(t.routes, layers, axis=1) for t in members if t.routes is not None]
-        routes = np.concatenate([np.empty((0, len(layers), top_k), np.uint8), *blocks])
     return Microbatch(
         lengths=lengths,
         tokens=_join((t.tokens[:-1] for t in members), np.int32),
@@ -147,8 +169,9 @@ def _microbatch(
         logprobs=_join((t.logprobs[1:] for t in members), np.float32),
         advantages=np.repeat(np.array([t.advantage for t in members], np.float32), lengths) * loss_mask,
         staleness=(version - _join((t.versions[1:] for t in members), np.int32)) * loss_mask,
-        routes=routes,
+        routes=None,
         episode_tokens=np.array(episode_tokens, np.int32),
+        rows=rows,
     )
 
 

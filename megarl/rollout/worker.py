@@ -131,10 +131,7 @@ class Worker:
         top_k = self._architecture.top_k if self._sampler.training.routes else None
 
         def work() -> list[Reference[Batch]]:
-            return [
-                self._store.put(pack(fetched, plans, layers, top_k, version))
-                for layers in layout.stage_layers
-            ]
+            return [self._store.put(batch) for batch in pack(fetched, plans, layout, top_k, version)]
 
         return await asyncio.to_thread(work)
 

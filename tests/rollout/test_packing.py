@@ -77,7 +77,8 @@ def test_packing_keeps_every_array_with_its_token_and_only_the_stages_routes():
     }
     layout = BatchLayout(1, ((0,), (1, 2)), max_tokens=20, microbatch_multiple=4)
     [plans] = plan_step(sizes_of([[3, 6], [2]]), layout)
-    [update] = pack(groups, plans, (1, 2), top_k=2, version=5).updates
+    _, batch = pack(groups, plans, layout, top_k=2, version=5)
+    [update] = batch.updates
     assert [m.lengths.tolist() for m in update.microbatches] == [[6], [3], [2], []]
     for m in update.microbatches:
         assert (m.targets == m.tokens + 1).all()
