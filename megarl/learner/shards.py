@@ -16,7 +16,8 @@ from megarl.models.boxes import Shard
 def checkpoint_tensors(chunks: list[HybridModel]) -> dict[Tensor, list[ShardedTensor]]:
     """Map each weight and persistent buffer to the views of it that a Megatron checkpoint stores.
 
-    Most have one. A gated MLP's first matrix has two, since its halves lie apart in the global tensor.
+    Most have one. A gated MLP's first matrix has two, since its halves lie apart in the global tensor. A
+    delta net's or Mamba's input projection has one for each of its sections, under a key of its own.
     """
     metadata = {
         "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
@@ -50,7 +51,7 @@ def names_by_tensor(
 ) -> Iterator[tuple[Tensor, set[str]]]:
     """Yield each local tensor, and the names of the Hugging Face tensors in it, on this rank or another."""
     for tensor, pieces in checkpoint_tensors(chunks).items():
-        yield tensor, {part.box.name for part in _layout(pieces[0], architecture).parts}
+        yield tensor, {part.box.name for piece in pieces for part in _layout(piece, architecture).parts}
 
 
 def _layout(piece: ShardedTensor, architecture: Architecture) -> TensorLayout:
