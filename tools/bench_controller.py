@@ -113,7 +113,8 @@ def main() -> None:
     job = check_job("tiny", [])
     assert job.architecture.experts is not None
     experts = dataclasses.replace(job.architecture.experts, top_k=TOP_K)
-    architecture = dataclasses.replace(job.architecture, experts=experts)
+    layers = tuple((attention, experts) for attention, _ in job.architecture.layers)
+    architecture = dataclasses.replace(job.architecture, layers=layers)
     os.environ.update(ray_settings(LOOPBACK, key))
     import ray
 

@@ -53,7 +53,9 @@ class AgentSampler(Sampler):
         self._reserve, self._episode_slots = reserve, asyncio.Semaphore(config.agent.concurrency)
         self._running: set[asyncio.Task[Response]] = set()
         self._streak, self._last_failure = Streak(config.reward.max_failures_in_a_row, scorer.group_size), ""
-        parser = ToolParser(config.agent.tool_parser, self._tokenizer, config.run.device)
+        parser = ToolParser(
+            config.agent.tool_parser, self._tokenizer, config.run.device, architecture.replies
+        )
         turns = Turns(config.agent, self._tokenizer, parser, client, scorer.notices)
         self._gateway = Gateway(config.agent.gateway, config.model.path, self.store, turns)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from megarl.cluster.gpus import local_gpus
 from megarl.config.schema import Config
+from megarl.models import Architecture
 
 
 @dataclass(frozen=True)
@@ -75,3 +76,12 @@ def needed_packages(config: Config) -> dict[Package, str]:
 def package_problems(config: Config) -> list[str]:
     """One line for each package that this job needs and this machine lacks, with its remedy."""
     return [line for package, reason in needed_packages(config).items() for line in package.problems(reason)]
+
+
+def model_packages(architecture: Architecture, device: str) -> list[Package]:
+    """The packages whose kernels the learner needs for this model's blocks."""
+    needed = dict.fromkeys(each for block in architecture.distinct_blocks for each in block.gpu_packages)
+    packages = [
+        Package(title, module, f"install megarl's extra `{extra}`") for title, module, extra in needed
+    ]
+    return packages if device == "cuda" else []

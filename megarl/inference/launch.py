@@ -5,18 +5,18 @@ The flags come through the environment, because they hold keys, and any user can
 
 import dataclasses
 import importlib.util
+import itertools
 import json
 import os
 import sys
 import tempfile
 from pathlib import Path
 
+from megarl.models import read_architecture
 from megarl.models.assets import copy_assets
 from megarl.processes.startup import heavy_imports
 
 VARIABLE = "MEGARL_SERVER"
-# By model type, the fields that SGLang reads from config.json but transformers leaves out as implied.
-_IMPLIED = {"deepseek_v3": {"moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +43,12 @@ def main() -> None:
     # The server is given no weights and no quantisation settings: the first sync fills it.
     (scratch / "model").mkdir()
     copy_assets(Path(launch.model), scratch / "model")
-    flags = ["--model-path", str(scratch / "model"), *launch.flags]
-    _complete_config(scratch / "model/config.json")
+    flags = [
+        "--model-path",
+        str(scratch / "model"),
+        *_prepare_family(scratch / "model", launch),
+        *launch.flags,
+    ]
     os.environ.setdefault("SGLANG_DISABLED_MODEL_ARCHS", ",".join(_unrelated_models(scratch / "model")))
     with heavy_imports():
         if launch.device == "cpu":
@@ -59,10 +63,15 @@ def main() -> None:
     run_server(prepare_server_args(flags))
 
 
-def _complete_config(file: Path) -> None:
-    """Add the implied fields to the server's copy of config.json."""
-    config = json.loads(file.read_bytes())
-    file.write_text(json.dumps(_IMPLIED.get(config.get("model_type"), {}) | config))
+def _prepare_family(model: Path, launch: Launch) -> list[str]:
+    """Edit the server's copy of config.json and its environment as the family asks. Returns its flags."""
+    serving, file = read_architecture(model).serving, model / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | serving.config))
+    dtypes = [value for flag, value in itertools.pairwise(launch.flags) if flag == "--dtype"]
+    dtype = "float32" if dtypes[-1] in ("float", "float32") else dtypes[0]  # the user's flags may widen ours
+    for name, value in serving.environment.items():
+        os.environ.setdefault(name, value.format(dtype=dtype))
+    return [*serving.flags, *(serving.cpu_flags if launch.device == "cpu" else ())]
 
 
 def _unrelated_models(model: Path) -> list[str]:

@@ -4,7 +4,7 @@ import math
 
 from megarl.cluster.allocation import Allocation, divide_gpus, room_problem
 from megarl.cluster.gpus import local_gpus
-from megarl.cluster.packages import package_problems
+from megarl.cluster.packages import model_packages, package_problems
 from megarl.config.cluster import ClusterConfig
 from megarl.config.rollout import ServersConfig
 from megarl.errors import ConfigError
@@ -22,6 +22,8 @@ def check_machine(job: Job, local_ranks: int) -> list[str]:
     problems = []
     if config.run.device == "cuda":
         problems = _gpu_count_problems(config.rollout.servers, config.cluster, placement, len(gpus))
+    for package in model_packages(job.architecture, config.run.device):
+        problems += package.problems(f"{job.architecture.family} on a GPU")
     if problems := problems + plan.errors + package_problems(config):
         raise ConfigError(problems)
     return plan.warnings

@@ -8,7 +8,6 @@ from megarl.config.learner import ParallelConfig
 from megarl.config.schema import Config
 from megarl.learner.megatron_fields import megatron_problems
 from megarl.models.architecture import Architecture
-from megarl.models.blocks import Attention
 from megarl.models.parallel import fewest_ranks, packed_multiple
 
 # Transformer Engine's kernels need a GPU. The tests, which have stand-ins for them, add it here.
@@ -24,7 +23,7 @@ def layout_problems(config: Config, architecture: Architecture | None, world_siz
     problems = [*_rank_problems(config.parallel, world_size), *_conflict_problems(config)]
     problems += megatron_problems(config.megatron)
     if architecture is not None:
-        problems += _size_problems(config.parallel, architecture)
+        problems += dict.fromkeys(_size_problems(config.parallel, architecture))
         problems += _stage_problems(config.parallel, architecture.num_layers)
         problems += _freeze_problems(config.learner.freeze, architecture)
         problems += _sharing_problems(config, architecture) if config.learner.share_prefixes else []
@@ -86,34 +85,22 @@ def _sharing_problems(config: Config, architecture: Architecture) -> list[str]:
         "learner.backend: torch": config.learner.backend == "torch",
         "parallel.tp, cp and pp of 1": config.parallel.tp * config.parallel.cp * config.parallel.pp == 1,
         "algorithm.aux_loss_coef: 0": not config.algorithm.aux_loss_coef,
-        "a model without latent attention": isinstance(architecture.attention, Attention),
+    }
+    needs |= {
+        f"a model without {each.unshareable}": False
+        for each in architecture.distinct_blocks
+        if each.unshareable
     }
     return [f"learner.share_prefixes needs {need}" for need, met in needs.items() if not met]
 
 
 def _size_problems(parallel: ParallelConfig, architecture: Architecture) -> Iterator[str]:
     """Find the model's sizes that the parallel layout does not divide."""
-    attention, experts = architecture.attention, architecture.experts
-    sizes = [("tp", "number of attention heads", attention.heads)]
-    if isinstance(attention, Attention):
-        sizes.append(("tp", "number of key-value heads", attention.kv_heads))
-    else:
-        sizes.append(("tp", "q_lora_rank", attention.q_rank or 0))
-        sizes.append(("tp", "kv_lora_rank + qk_rope_head_dim", attention.kv_rank + attention.rotary_dim))
-    if len(architecture.moe_layers) < architecture.num_layers:
-        sizes.append(("tp", "MLP width", architecture.dense_width))
-    if experts is None:
-        yield from (
-            f"parallel.{key} is {getattr(parallel, key)}, but the model has no experts"
-            for key in ("ep", "etp")
-            if getattr(parallel, key) > 1
-        )
-    else:
-        sizes.append(("tp", "shared expert's width", experts.shared_width))
-        sizes += [("ep", "number of experts", experts.count), ("etp", "expert width", experts.width)]
-    for key, what, size in sizes:
-        if size % (ranks := getattr(parallel, key)):
-            yield f"parallel.{key} is {ranks}, which does not divide the model's {what}, {size}"
+    for block in architecture.distinct_blocks:
+        yield from block.learner_problems(parallel)
+    for key in ("ep", "etp"):
+        if getattr(parallel, key) > 1 and not architecture.moe_layers:
+            yield f"parallel.{key} is {getattr(parallel, key)}, but the model has no experts"
 
 
 def _stage_problems(parallel: ParallelConfig, layers: int) -> Iterator[str]:

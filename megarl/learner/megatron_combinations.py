@@ -13,7 +13,6 @@ from megarl.config.learner import LearnerConfig
 from megarl.config.schema import Config
 from megarl.learner.megatron_fields import field_types, is_changed, is_latent_only, megatron_problems
 from megarl.models.architecture import Architecture
-from megarl.models.blocks import LatentAttention
 
 _ENGINE = "learner.backend: transformer_engine"
 _LATENT = "a model with latent attention"
@@ -42,7 +41,7 @@ def combination_problems(config: Config, architecture: Architecture) -> list[str
         for name, need, met in _requirements(config, architecture, section)
         if not met and name in section and is_changed(name, section[name])
     ]
-    if not isinstance(architecture.attention, LatentAttention):
+    if not architecture.latent:
         problems += [f"megatron.{name} needs {_LATENT}" for name in section if is_latent_only(name)]
     if section.get("attention_backend") == "local" and config.learner.backend == "transformer_engine":
         problems.append(f"megatron.attention_backend: local leaves no kernel to {_ENGINE}; leave it out")
@@ -132,7 +131,7 @@ def _recompute_problems(
             f"experts, and {_ENGINE}",
             architecture.experts is not None and learner.backend == "transformer_engine",
         ),
-        "mla_up_proj": (_LATENT, isinstance(architecture.attention, LatentAttention)),
+        "mla_up_proj": (_LATENT, architecture.latent),
         "shared_experts": (
             "megatron.moe_shared_expert_overlap: false",
             not (shared and section.get("moe_shared_expert_overlap")),

@@ -13,20 +13,22 @@ from megatron.core.distributed import (
     DistributedDataParallelConfig,
     finalize_model_grads,
 )
+from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import layers as parallel_layers
+from megatron.core.transformer import ModuleSpec
 from megatron.core.transformer.enums import AttnBackend
 from torch import Tensor
 
-from megarl.config.learner import LearnerConfig, ParallelConfig
+from megarl.config.learner import LearnerConfig
 from megarl.config.schema import Config
-from megarl.learner.layers import stack_spec
+from megarl.learner.blocks import block_builders
+from megarl.learner.layers import LayerParts
 from megarl.learner.prefixes import rotate_by_position
 from megarl.learner.shards import names_by_tensor, weight_shards
 from megarl.learner.transformer_config import transformer_config
 from megarl.models import Architecture
-from megarl.models.blocks import Attention
 from megarl.models.boxes import Shard
 from megarl.models.parallel import is_frozen, stage_ranges
 
@@ -38,8 +40,7 @@ def build_chunks(
 ) -> list[HybridModel]:
     """Build and load this rank's model chunks: one for each of its virtual pipeline stages."""
     parallel, megatron_config = config.parallel, transformer_config(config, architecture)
-    balanced = config.algorithm.aux_loss_coef > 0
-    spec = stack_spec(architecture, megatron_config.transformer_impl, balanced=balanced)
+    spec = stack_spec(config, architecture, megatron_config.transformer_impl)
     chunks = []
     for stage in range(parallel.vpp) if parallel.vpp else [None]:
         with (
@@ -51,8 +52,8 @@ def build_chunks(
                 spec,
                 vocab_size=architecture.vocab_size + -architecture.vocab_size % parallel.tp,
                 max_sequence_length=architecture.max_positions,
-                hybrid_layer_pattern=_layer_pattern(architecture, parallel),
-                position_embedding_type="rope",
+                hybrid_layer_pattern=_layer_pattern(config, architecture),
+                position_embedding_type="rope" if architecture.rope else "none",
                 share_embeddings_and_output_weights=architecture.tied,
                 pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
                 post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
@@ -97,22 +98,25 @@ def _without_unfused_attention(backend: AttnBackend) -> Iterator[None]:
     os.environ["NVTE_UNFUSED_ATTN"] = "0"
 
 
-def _layer_pattern(architecture: Architecture, parallel: ParallelConfig) -> str:
-    """The layers as `HybridModel` spells them, such as `*-*E|*E*E`.
+def stack_spec(config: Config, architecture: Architecture, implementation: str) -> ModuleSpec:
+    """The spec of the decoder's blocks. `implementation` is Megatron's `transformer_impl`."""
+    parts = LayerParts(implementation, architecture)
+    slots = {builder.slot: builder.spec(parts) for builder in block_builders(config, architecture).values()}
+    return ModuleSpec(HybridStack, submodules=HybridStackSubmodules(final_norm=parts.norm, **slots))
 
-    Each is attention (`*`, or `+` if latent) and an MLP (`-`, or `E` with experts). A bar ends a stage.
-    """
-    attention = "*" if isinstance(architecture.attention, Attention) else "+"
+
+def _layer_pattern(config: Config, architecture: Architecture) -> str:
+    """The blocks as `HybridModel` spells them, such as `*-*E|*E*E`. A bar ends a pipeline stage."""
+    builders = block_builders(config, architecture)
     return "|".join(
-        "".join(attention + ("E" if number in architecture.moe_layers else "-") for number in stage)
-        for stage in stage_ranges(parallel, architecture.num_layers)
+        "".join(builders[block].symbol for number in stage for block in architecture.layers[number])
+        for stage in stage_ranges(config.parallel, architecture.num_layers)
     )
 
 
 def _adjust(chunk: HybridModel, architecture: Architecture, device: torch.device) -> None:
     """Set what `HybridModel` has no argument for: RoPE's frequencies, embedding hooks and zeroed padding."""
-    if isinstance(architecture.attention, Attention):
-        rope = architecture.rope
+    if (rope := architecture.rope) and not architecture.latent:  # latent attention makes its own angles
         frequencies = 1.0 / rope.base ** (torch.arange(0, rope.dims, 2, dtype=torch.float32) / rope.dims)
         chunk.rotary_pos_emb.inv_freq = (frequencies * torch.tensor(rope.stretches())).to(device)
     if chunk.pre_process:

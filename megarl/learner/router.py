@@ -31,9 +31,10 @@ class Router(TopKRouter):
 
     accumulator: MetricAccumulator | None = None  # set while gradients are being computed
 
-    def __init__(self, *args: Any, balanced: bool, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, balanced: bool, block_layers: list[int], **kwargs: Any) -> None:
+        """`block_layers` gives the model's layer for each block, which is what Megatron calls a layer."""
         super().__init__(*args, **kwargs)
-        self.balanced = balanced
+        self.balanced, self.block_layers = balanced, block_layers
         self.frozen_expert_bias = True  # or Megatron would move the experts' bias at every update
         self.router_replay.set_router_replay_action(RouterReplayAction.REPLAY_FORWARD)
         # Megatron's global registry is not used: routes come with each call, in `PackedSequences`.
@@ -44,7 +45,7 @@ class Router(TopKRouter):
     ) -> tuple[Tensor, Tensor]:
         """Return each token's weight for each expert, and whether it goes there: [t, experts] each."""
         packed = packed_seq_params
-        layer = (self.layer_number - 1) // 2  # Megatron counts from 1, and attention as a layer of its own
+        layer = self.block_layers[self.layer_number - 1]
         flat = logits.view(-1, self.num_experts)  # [t, experts]
         own = self._own_choice(flat)  # [t, top-k]
         routes = own if packed.routes is None else packed.routes[layer].long()

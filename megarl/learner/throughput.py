@@ -1,6 +1,7 @@
 """How fast a step ran, and how much memory it took."""
 
 import resource
+from collections import Counter
 
 import numpy as np
 import torch
@@ -8,7 +9,6 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 from megarl.models import Architecture
-from megarl.models.blocks import Attention
 from megarl.records import Batch, Metrics
 
 # NVIDIA's published TFLOP/s for dense 16-bit products, by a part of the device's name.
@@ -23,11 +23,10 @@ class ThroughputMeter:
         if peak_tflops is None and device.type == "cuda":
             name = torch.cuda.get_device_name(device)
             self._peak = next((peak for part, peak in _PEAK_TFLOPS.items() if part in name), None)
-        # The layers' weights that one token is multiplied by. Of the stacked experts that is top-k.
-        self._token_weights = sum(
-            np.prod(layout.shape) * (architecture.top_k / layout.shape[0] if len(layout.shape) == 3 else 1)
-            for key, layout in architecture.megatron_tensors.items()
-            if key.startswith("decoder.") and len(layout.shape) > 1
+        self._block_counts = Counter(block for _, block in architecture.blocks)
+        self._token_multiply_adds = sum(
+            count * block.token_multiply_adds(architecture.hidden_size)
+            for block, count in self._block_counts.items()
         )
 
     def metrics(self, batch: Batch, seconds: float, updating: float) -> Metrics:
@@ -38,16 +37,19 @@ class ThroughputMeter:
         lengths = [
             each.lengths.astype(np.float64) for update in batch.updates for each in update.microbatches
         ]
-        # The pairs of a query and a key that causal attention scores.
-        pairs = sum((each * (each + 1) / 2).sum() for each in lengths)
+        mixing = sum(
+            count * block.mixing_multiply_adds(each)
+            for block, count in self._block_counts.items()
+            for each in lengths
+        )
         figures = torch.tensor(
-            [pairs, seconds, updating, self._peak_bytes()], dtype=torch.float64, device=self._device
+            [mixing, seconds, updating, self._peak_bytes()], dtype=torch.float64, device=self._device
         )
         dist.all_reduce(figures[:1], group=parallel_state.get_data_parallel_group())
         dist.all_reduce(figures, dist.ReduceOp.MAX)
-        pairs, seconds, updating, memory = figures.tolist()
+        mixing, seconds, updating, memory = figures.tolist()
         tokens = sum(update.tokens for update in batch.updates)
-        flops = self.flops(tokens, sum(update.loss_tokens for update in batch.updates), pairs)
+        flops = self.flops(tokens, sum(update.loss_tokens for update in batch.updates), mixing)
         tflops = flops / seconds / dist.get_world_size() / 1e12
         metrics = {
             "perf/update_seconds": updating,
@@ -57,20 +59,14 @@ class ThroughputMeter:
         }
         return metrics | ({"perf/mfu": tflops / self._peak} if self._peak else {})
 
-    def flops(self, tokens: int, loss_tokens: int, pairs: float) -> float:
+    def flops(self, tokens: int, loss_tokens: int, mixing: float) -> float:
         """The FLOPs of the matrix products in one forward and one backward pass.
 
         Each multiply-add of the forward pass is 2 FLOPs, and the backward pass costs twice that: 6 in all.
+        `mixing` counts the multiply-adds between tokens, such as those of attention's scores.
         """
-        model, attention = self._architecture, self._architecture.attention
-        if isinstance(attention, Attention):
-            width = 2 * attention.head_dim
-        else:
-            width = attention.plain_dim + attention.rotary_dim + attention.value_dim
-        scores = pairs * model.num_layers * attention.heads * width
-        return 6.0 * float(
-            tokens * self._token_weights + loss_tokens * model.vocab_size * model.hidden_size + scores
-        )
+        head = self._architecture.vocab_size * self._architecture.hidden_size
+        return 6.0 * float(tokens * self._token_multiply_adds + loss_tokens * head + mixing)
 
     def _peak_bytes(self) -> int:
         if self._device.type == "cuda":

@@ -1,18 +1,47 @@
 """One description of a model, in the same terms for every family."""
 
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
+from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from megarl.models.blocks import Attention, Experts, LatentAttention, swiglu
+from megarl.models.blocks.block import Block
+from megarl.models.blocks.experts import Experts
 from megarl.models.rope import Rope
+from megarl.models.serving import ReplyFormat, Serving
 from megarl.models.tensors import TensorLayout, whole
+
+
+@dataclass(frozen=True)
+class ModelNames:
+    """What the published checkpoints call the tensors outside the blocks."""
+
+    root: str = "model."  # comes before `layers.N.`
+    embedding: str = "model.embed_tokens.weight"
+    final_norm: str = "model.norm.weight"
+    head: str = "lm_head.weight"
+
+    def layer(self, number: int) -> str:
+        """The prefix of a layer's tensors."""
+        return f"{self.root}layers.{number}."
+
+    def layer_of(self, name: str) -> int | None:
+        """The number of the layer that a tensor belongs to, or None."""
+        match = re.match(rf"{re.escape(self.root)}layers\.(\d+)\.", name)
+        return int(match[1]) if match else None
+
+
+class PlacedBlock(NamedTuple):
+    """A block, and the layer that it is in."""
+
+    layer: int
+    block: Block
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """A decoder-only transformer's sizes and blocks, and the tables of its tensors that follow from them.
+    """A decoder-only model's sizes and blocks, and the tables of its tensors that follow from them.
 
     A family's `read` builds one from `config.json`. The learner, weight sync, export and the memory plan all
     work from it, so they need no code for each family.
@@ -21,20 +50,49 @@ class Architecture:
     family: str  # `model_type` in config.json
     vocab_size: int
     max_positions: int
-    num_layers: int
     hidden_size: int
     norm_eps: float
     tied: bool  # the embedding is also the LM head's weight
     pad_token: int | None  # as in transformers, its embedding gets no gradient from being looked up
-    rope: Rope
-    attention: Attention | LatentAttention
-    dense_width: int = 0  # of the MLP in layers without a router
-    experts: Experts | None = None
-    moe_layers: tuple[int, ...] = ()  # the numbers of the layers whose MLP is `experts`
-    mtp_layers: int = 0  # further layers in the checkpoint, for multi-token prediction; not trained
+    rope: Rope | None  # None: attention is given no positions
+    layers: tuple[tuple[Block, ...], ...]  # each layer's blocks: mostly attention, and then an MLP
+    names: ModelNames = field(default_factory=ModelNames)
+    mtp_layers: int = 0  # for multi-token prediction, numbered on from the last layer; not trained
+    carried: tuple[str, ...] = ()  # shell patterns for further tensors that are not trained, but exported
     embedding_scale: float = 1.0  # a factor on the embedding's output
     residual_scale: float = 1.0  # a factor on each block's output, before it joins the residual stream
     logit_scale: float = 1.0  # a factor on the logits
+    serving: Serving = field(default_factory=Serving, hash=False)
+    replies: ReplyFormat = field(default_factory=ReplyFormat)
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    @cached_property
+    def blocks(self) -> list[PlacedBlock]:
+        """All blocks in order. Megatron's `HybridModel` calls each a layer, and numbers them as here."""
+        return [PlacedBlock(number, block) for number, layer in enumerate(self.layers) for block in layer]
+
+    @cached_property
+    def distinct_blocks(self) -> list[Block]:
+        """Each block once, however many layers have it."""
+        return list(dict.fromkeys(block for _, block in self.blocks))
+
+    @property
+    def latent(self) -> bool:
+        """Whether Megatron and SGLang treat it as a model with latent attention."""
+        return any(block.latent for block in self.distinct_blocks)
+
+    @cached_property
+    def moe_layers(self) -> tuple[int, ...]:
+        """The numbers of the layers that have a router."""
+        return tuple(number for number, block in self.blocks if isinstance(block, Experts))
+
+    @property
+    def experts(self) -> Experts | None:
+        """The block of the first of those layers. All have the same number of experts, and top-k."""
+        return next((block for block in self.distinct_blocks if isinstance(block, Experts)), None)
 
     @property
     def num_experts(self) -> int:
@@ -48,23 +106,27 @@ class Architecture:
     def megatron_tensors(self) -> dict[str, TensorLayout]:
         """The layout of every weight and persistent buffer, by its key in Megatron's sharded state dict."""
         table = (self.vocab_size, self.hidden_size)
-        tensors = {"embedding.word_embeddings.weight": whole("model.embed_tokens.weight", *table)}
-        for number in range(self.num_layers):
-            # Megatron's HybridModel counts attention and the MLP as a layer each: 2n and 2n + 1.
-            halves = self.attention.tensors(f"model.layers.{number}.", self.hidden_size), self._mlp(number)
-            for index, half in enumerate(halves, start=2 * number):
-                tensors |= {f"decoder.layers.{index}.{key}": layout for key, layout in half.items()}
-        tensors["decoder.final_norm.weight"] = whole("model.norm.weight", self.hidden_size)
+        tensors = {"embedding.word_embeddings.weight": whole(self.names.embedding, *table)}
+        for index, (number, block) in enumerate(self.blocks):
+            own = block.tensors(self.names.layer(number), self.hidden_size)
+            tensors |= {f"decoder.layers.{index}.{key}": layout for key, layout in own.items()}
+        tensors["decoder.final_norm.weight"] = whole(self.names.final_norm, self.hidden_size)
         if not self.tied:
-            tensors["output_layer.weight"] = whole("lm_head.weight", *table)
+            tensors["output_layer.weight"] = whole(self.names.head, *table)
         return tensors
+
+    def block_of(self, key: str) -> PlacedBlock | None:
+        """The block that holds one of `megatron_tensors`; None for the embedding, final norm and head."""
+        return self.blocks[int(key.split(".")[2])] if key.startswith("decoder.layers.") else None
 
     @cached_property
     def hf_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of every weight, by its name in the published checkpoints. Boxes use these names."""
-        boxes = (part.box for layout in self.megatron_tensors.values() for part in layout.parts)
-        # A tensor's boxes come in order, so its last one ends where it ends.
-        return {box.name: tuple(map(sum, zip(box.start, box.shape, strict=True))) for box in boxes}
+        ends: dict[str, tuple[int, ...]] = {}
+        for box in (part.box for layout in self.megatron_tensors.values() for part in layout.parts):
+            end = tuple(map(sum, zip(box.start, box.shape, strict=True)))
+            ends[box.name] = max(end, ends.get(box.name, end))
+        return ends
 
     @cached_property
     def spellings(self) -> dict[str, TensorLayout]:
@@ -72,34 +134,24 @@ class Architecture:
 
         That version fuses a layer's experts into two tensors, and renames some families' routers.
         """
-        if self.experts is None:
-            return {}
         return {
-            name: self.megatron_tensors[f"decoder.layers.{2 * number + 1}.{key}"]
-            for number in self.moe_layers
-            for key, name in self.experts.fused_names(f"model.layers.{number}.").items()
+            name: layout
+            for number, block in self.blocks
+            for name, layout in block.spellings(self.names.layer(number), self.hidden_size).items()
             if name not in self.hf_shapes
         }
 
+    def carries(self, name: str) -> bool:
+        """Whether a checkpoint's tensor is not trained, and goes into an export as it is."""
+        layer = self.names.layer_of(name)
+        predicts_further = layer is not None and 0 <= layer - self.num_layers < self.mtp_layers
+        return predicts_further or any(fnmatchcase(name, pattern) for pattern in self.carried)
+
     def ignored(self, name: str) -> bool:
         """Whether a checkpoint's tensor is one that we know of, and neither load nor train."""
-        layer = re.match(r"model\.layers\.(\d+)\.", name)
-        predicts_further = layer is not None and 0 <= int(layer[1]) - self.num_layers < self.mtp_layers
-        is_copy = self.tied and name == "lm_head.weight"
-        return predicts_further or is_copy or name.endswith("rotary_emb.inv_freq")
-
-    def _mlp(self, number: int) -> dict[str, TensorLayout]:
-        layer = f"model.layers.{number}."
-        if self.experts and number in self.moe_layers:
-            return self.experts.tensors(layer, self.hidden_size)
-        first, second = swiglu(f"{layer}mlp.", self.hidden_size, self.dense_width)
-        norm = whole(f"{layer}post_attention_layernorm.weight", self.hidden_size)
-        return {
-            "mlp.linear_fc1.layer_norm_weight": norm,
-            "mlp.linear_fc1.weight": first,
-            "mlp.linear_fc2.weight": second,
-        }
+        is_copy = self.tied and name == self.names.head
+        return self.carries(name) or is_copy or name.endswith("rotary_emb.inv_freq")
 
     def __getstate__(self) -> dict[str, Any]:
         # The tables are megabytes for a large model, and quicker to rebuild than to send.
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {each.name: getattr(self, each.name) for each in fields(self)}

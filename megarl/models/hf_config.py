@@ -5,7 +5,10 @@ import math
 from typing import Any, NoReturn
 
 from megarl.errors import MegarlError
-from megarl.models.blocks import Attention, Experts
+from megarl.models.blocks.attention import Attention
+from megarl.models.blocks.block import Block
+from megarl.models.blocks.dense_mlp import DenseMLP
+from megarl.models.blocks.experts import Experts
 from megarl.models.rope import Llama3Scaling, Rope, YarnScaling
 
 _ROPE_KEYS = {
@@ -71,19 +74,28 @@ class HFConfig:
     def common(self, *, norm_eps: float = 1e-6) -> dict[str, Any]:
         """The fields of `Architecture` that all families spell alike."""
         self.require(hidden_act="silu", dual_chunk_attention_config=None)
-        layers, vocabulary = self.size("num_hidden_layers"), self.size("vocab_size")
+        vocabulary = self.size("vocab_size")
         pad = self.size("pad_token_id", least=-1) if "pad_token_id" in self.values else None
-        self.require(layer_types=["full_attention"] * layers)
         return {
             "family": self.values["model_type"],
             "vocab_size": vocabulary,
             "max_positions": self.size("max_position_embeddings"),
-            "num_layers": layers,
             "hidden_size": self.size("hidden_size"),
             "norm_eps": self.number("rms_norm_eps", norm_eps),
             "tied": self.flag("tie_word_embeddings"),
             "pad_token": vocabulary - 1 if pad == -1 else pad,
         }
+
+    def layers(self, mixers: Block | list[Block], mlps: Block | list[Block]) -> tuple[tuple[Block, ...], ...]:
+        """Pair attention, or what takes its place, with MLPs. Each is one block for all layers, or a list."""
+        count = self.size("num_hidden_layers")
+        if isinstance(mixers, Block):
+            self.require(layer_types=["full_attention"] * count)
+        columns = ([blocks] * count if isinstance(blocks, Block) else blocks for blocks in (mixers, mlps))
+        return tuple(zip(*columns, strict=True))
+
+    def dense_mlp(self) -> DenseMLP:
+        return DenseMLP(self.size("intermediate_size"))
 
     def attention(self, *, head_dim: int | None = None, **options: Any) -> Attention:
         """Read grouped-query attention. `head_dim` is the family's default; `options` are further fields."""

@@ -5,7 +5,7 @@ from typing import Any
 from megarl.config.rollout import ServersConfig
 from megarl.inference.sglang_flags import server_settings
 from megarl.models import Architecture
-from megarl.models.blocks import LatentAttention
+from megarl.models.blocks.sizes import ServerRanks
 from megarl.planning.memory import server_weights
 
 _MIB = 1 << 20
@@ -25,22 +25,16 @@ def cache_tokens(
     servers: ServersConfig, architecture: Architecture, dtype: str, gpu_bytes: int | None
 ) -> int:
     """The tokens that each of a server's caches holds. `gpu_bytes` is None on a CPU."""
-    attention, flags = architecture.attention, server_settings(servers.args)
+    flags = server_settings(servers.args)
     if gpu_bytes is None:
         return int(flags.get("max_total_tokens", _CPU_TOKENS))
     width = 4 if dtype == "float32" else 2
-    ranks = servers.tp // cache_count(servers)
+    caches = [block.cache(ServerRanks(servers.tp, servers.ep, flags)) for _, block in architecture.blocks]
     weights = server_weights(servers, architecture, dtype) - flags.get("cpu_offload_gb", 0) * 1024 * _MIB
-    if isinstance(attention, LatentAttention):
-        values = attention.kv_rank + attention.rotary_dim  # every rank keeps the whole latent
-        # Decoding uses a second, transposed copy of the up-projection.
-        rows = attention.heads // ranks * (attention.plain_dim + attention.value_dim)
-        weights += architecture.num_layers * rows * attention.kv_rank * width
-    else:
-        values = 2 * max(attention.kv_heads // ranks, 1) * attention.head_dim
-    fraction = static_fraction(flags, servers.tp, gpu_bytes, latent=isinstance(attention, LatentAttention))
+    weights += sum(cache.fixed for cache in caches) * width
+    fraction = static_fraction(flags, servers.tp, gpu_bytes, latent=architecture.latent)
     room = (gpu_bytes - _CUDA_CONTEXT) * fraction - max(weights, 0)
-    token = architecture.num_layers * values * _CACHE_WIDTHS.get(flags.get("kv_cache_dtype", ""), width)
+    token = sum(cache.token for cache in caches) * _CACHE_WIDTHS.get(flags.get("kv_cache_dtype", ""), width)
     tokens = max(int(room / token), 0)
     return min(tokens, flags.get("max_total_tokens", tokens))
 

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass
-from typing import Any
 
 from megarl.config.learner import ParallelConfig
 from megarl.config.rollout import RolloutConfig, ServersConfig
 from megarl.config.schema import Config
 from megarl.inference.sglang_flags import server_settings
 from megarl.models import Architecture, TensorLayout
-from megarl.models.blocks import Attention
+from megarl.models.blocks.sizes import FLOAT32, PassSizes, ServerRanks
 from megarl.models.parallel import is_frozen, stage_ranges
 from megarl.planning.activations import activation_bytes
 
@@ -43,28 +42,19 @@ def learner_memory(config: Config, architecture: Architecture, ranks: int) -> li
 
 def server_weights(servers: ServersConfig, architecture: Architecture, dtype: str) -> int:
     """The bytes of weights on one server rank, which is also what it receives in a dense `sharded` sync."""
-    attention, total = architecture.attention, 0.0
-    flags = server_settings(servers.args)
+    server, total = ServerRanks(servers.tp, servers.ep, server_settings(servers.args)), 0.0
     for key, layout in architecture.megatron_tensors.items():
-        ranks = _server_shards(key, servers.tp, flags)
-        share = 1 / ranks
-        if "linear_qkv" in key and ranks > 1 and isinstance(attention, Attention):
-            # A rank has at least one whole key and value head.
-            heads = attention.heads / ranks + 2 * max(attention.kv_heads / ranks, 1)
-            share = heads / (attention.heads + 2 * attention.kv_heads)
+        placed = architecture.block_of(key)
+        share = placed.block.server_share(key, server) if placed else 1 / _served_pieces(key, server)
         total += share * tensor_bytes(layout, dtype)
     return round(total)
 
 
-def _server_shards(key: str, tp: int, flags: dict[str, Any]) -> int:
-    """The number of pieces into which a server of `tp` ranks cuts a tensor."""
-    if _replicated(key) or "_down_proj" in key:
-        return 1
-    if ".self_attention." in key or key == _EMBEDDING or (key == _HEAD and flags.get("enable_dp_lm_head")):
-        return tp // flags.get("attn_dp_size", 1)  # each group of DP attention has its own copy
-    if ".shared_experts." in key and flags.get("moe_a2a_backend", "none") != "none":
-        return 1
-    return flags.get("moe_dense_tp_size", tp) if ".mlp.linear_" in key else tp
+def _served_pieces(key: str, server: ServerRanks) -> int:
+    """The number of pieces into which a server cuts a tensor that is in no block."""
+    if key == _EMBEDDING or (key == _HEAD and server.flags.get("enable_dp_lm_head")):
+        return server.attention
+    return server.tp if key == _HEAD else 1
 
 
 def sync_bytes(servers: ServersConfig, architecture: Architecture, dtype: str, transport: str) -> int:
@@ -79,14 +69,12 @@ def _stage_memory(config: Config, architecture: Architecture, ranks: int, stage:
     weights = trained = trained_experts = owned = 0.0
     matrices: dict[tuple[int, ...], float] = {}  # this rank's values in a linear layer's weight, by its shape
     for key, layout in _stage_tensors(parallel, architecture, stage):
-        if expert := ".experts.experts." in key:
-            split = parallel.ep * parallel.etp
-            replicas = ranks // parallel.pp // split
+        if placed := architecture.block_of(key):
+            split = placed.block.learner_pieces(key, parallel, config.learner.backend)
         else:
-            whole = _replicated(key) or (
-                "_down_proj" in key and config.learner.backend == "transformer_engine"
-            )
-            split, replicas = 1 if whole else parallel.tp, ranks // parallel.pp // parallel.tp
+            split = parallel.tp if key in (_EMBEDDING, _HEAD) else 1
+        expert = ".experts.experts." in key  # Megatron keeps these in a gradient buffer of their own
+        replicas = ranks // parallel.pp // (split if expert else parallel.tp)
         rows = layout.shape[0] + (-layout.shape[0] % split if key in (_EMBEDDING, _HEAD) else 0)
         count = rows * math.prod(layout.shape[1:]) / split
         weights += count * (4 if layout.float32 else width)
@@ -124,8 +112,8 @@ def _stage_tensors(
     """Yield the key and layout of each tensor that a pipeline stage holds."""
     layers, last = _stage_layers(parallel, architecture, stage), stage == parallel.pp - 1
     for key, layout in architecture.megatron_tensors.items():
-        if key.startswith("decoder.layers."):
-            here = int(key.split(".")[2]) // 2 in layers
+        if placed := architecture.block_of(key):
+            here = placed.layer in layers
         elif key == _EMBEDDING:
             here = stage == 0 or (last and architecture.tied)
         else:
@@ -147,20 +135,15 @@ def _batch_bytes(
 
 def _workspace_bytes(config: Config, architecture: Architecture, layers: set[int]) -> float:
     """What Megatron and Transformer Engine leave allocated between micro-batches."""
-    parallel, tokens = config.parallel, config.learner.max_tokens_per_microbatch
+    sizes = PassSizes(config, architecture.hidden_size, _WIDTH[config.model.dtype])
+    kept = sum(block.workspace(sizes) for layer, block in architecture.blocks if layer in layers)
+    if architecture.rope and not architecture.latent:  # each chunk keeps the longest sequence's angles
+        angles = config.learner.max_tokens_per_microbatch * architecture.rope.dims * FLOAT32
+        kept += (config.parallel.vpp or 1) * angles
     routers = len(layers.intersection(architecture.moe_layers))
-    # Each dispatcher keeps its last permutation.
-    permutations = routers * tokens / parallel.cp / parallel.tp * (2 * architecture.num_experts + 1) * 4
-    # Each chunk keeps RoPE's angles for the longest sequence; with latent attention, each layer does.
-    tables = (parallel.vpp or 1) if isinstance(architecture.attention, Attention) else len(layers)
-    angles = tables * tokens * architecture.rope.dims * 4
     models = 2 if config.algorithm.kl_coef else 1
     cublas = _CUBLAS_WORKSPACE * (5 if routers else 1)  # the experts' products run on four more streams
-    return models * (permutations + angles) + cublas
-
-
-def _replicated(key: str) -> bool:
-    return "norm" in key or ".router." in key
+    return models * kept + cublas
 
 
 def tensor_bytes(layout: TensorLayout, dtype: str) -> int:

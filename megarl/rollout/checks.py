@@ -1,5 +1,6 @@
 """What can be wrong with the settings of rollouts and servers, found before anything starts."""
 
+import json
 from collections.abc import Iterator
 
 from megarl.algorithms.advantages import ADVANTAGES
@@ -8,7 +9,7 @@ from megarl.config.schema import Config
 from megarl.config.server_flags import flag_name, server_flag_problems
 from megarl.inference.sglang_flags import find_flag, given_flags, parse_flag, server_settings
 from megarl.models import Architecture
-from megarl.models.blocks import Attention, LatentAttention
+from megarl.models.blocks.sizes import ServerRanks
 from megarl.sampling.limits import longest_prompt, replays_routes
 from megarl.weights.sync.flags import LOADER
 
@@ -87,7 +88,7 @@ def _flag_problems(config: Config, replay: bool) -> Iterator[str]:
 
 def _model_problems(config: Config, architecture: Architecture) -> list[str]:
     """Check the lengths and the servers' parallel sizes against the model."""
-    rollout, servers, problems = config.rollout, config.rollout.servers, []
+    rollout, problems = config.rollout, []
     room, limit = longest_prompt(config, architecture)
     if room < 1 and not config.agent.enabled:  # an agent's reply is cut to what room there is
         problems.append(
@@ -96,23 +97,20 @@ def _model_problems(config: Config, architecture: Architecture) -> list[str]:
     room, limit = longest_prompt(config, architecture, training=False)
     if room < 1 and config.eval.max_new_tokens and not config.agent.enabled:
         problems.append(f"eval.max_new_tokens leaves no room for a prompt in {limit}")
-    if servers.ep > 1 and (not architecture.moe_layers or architecture.num_experts % servers.ep):
-        experts = architecture.num_experts if architecture.moe_layers else "no"
-        problems.append(
-            f"rollout.servers.ep ({servers.ep}) must divide the experts, and the model has {experts}"
-        )
-    return problems + _head_problems(servers, architecture.attention)
+    return problems + list(dict.fromkeys(_server_problems(rollout.servers, architecture)))
 
 
-def _head_problems(servers: ServersConfig, attention: Attention | LatentAttention) -> list[str]:
-    """Check that the attention heads divide among the ranks that share a server's attention."""
-    groups = server_settings(servers.args).get("attn_dp_size", 1)
-    if groups < 1 or servers.tp % groups:  # reported with the flags
-        return []
-    ranks = servers.tp // groups
-    name = f"rollout.servers.tp / attn_dp_size ({ranks})" if groups > 1 else f"rollout.servers.tp ({ranks})"
-    if attention.heads % ranks:
-        return [f"{name} must divide the model's {attention.heads} attention heads"]
-    if isinstance(attention, Attention) and attention.kv_heads % ranks and ranks % attention.kv_heads:
-        return [f"{name} must divide the model's {attention.kv_heads} key-value heads, or be a multiple"]
-    return []
+def _server_problems(servers: ServersConfig, architecture: Architecture) -> Iterator[str]:
+    """Check the servers' settings against what the family and each of its blocks allow."""
+    flags = server_settings(servers.args)
+    settings = flags | {"tp_size": servers.tp, "ep_size": servers.ep}
+    for field, (value, why) in architecture.serving.requires.items():
+        if settings.get(field, value) != value:
+            key = _OWN_FIELDS.get(field) or f"rollout.servers.args.{field}"
+            yield f"{key} must be {json.dumps(value)} for {architecture.family}: {why}"
+    if servers.ep > 1 and not architecture.moe_layers:
+        yield f"rollout.servers.ep ({servers.ep}) must divide the experts, and the model has no experts"
+    groups = flags.get("attn_dp_size", 1)
+    if groups >= 1 and servers.tp % groups == 0:  # or it is reported with the flags
+        for block in architecture.distinct_blocks:
+            yield from block.server_problems(ServerRanks(servers.tp, servers.ep, flags))

@@ -1,30 +1,23 @@
 """GRPO in plain transformers and one process, from a run's dumped samples. It shares no code with megarl."""
 
-import contextlib
-import functools
 import statistics
 from collections import defaultdict
 
+import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+
+from tests.support import reference
+from tests.support.models import family_of
 
 
 def load(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+    return family_of(folder).load(folder)
 
 
-@contextlib.contextmanager
 def routed(model, routes):
-    """Qwen3-MoE's routers choose these experts, [positions][layers][top-k], and weigh them as usual."""
-
-    def force(chosen, router, inputs, outputs):
-        return outputs[0], outputs[0].gather(1, chosen).softmax(-1), chosen
-
-    with contextlib.ExitStack() as stack:
-        for layer, chosen in zip(model.model.layers, torch.tensor(routes).unbind(1), strict=True):
-            stack.enter_context(layer.mlp.gate.register_forward_hook(functools.partial(force, chosen)))
-        yield
+    """The routers choose these experts, [positions][layers][top-k], and weigh them as usual."""
+    return reference.routed(model, None if routes is None else np.array(routes))
 
 
 def logprobs_of(model, tokens, temperature):
@@ -47,7 +40,7 @@ def train(folder, steps, *, temperature, entropy_coef, clip_grad, **adam):
             group = rewards[sample["epoch"], sample["prompt_id"]]
             advantage = (sample["reward"] - statistics.mean(group)) / (statistics.stdev(group) + 1e-6)
             assert sample["advantage"] == pytest.approx(advantage, abs=1e-6)
-            with routed(model, sample["routes"]):
+            with routed(model, sample.get("routes")):
                 logprobs, entropy = logprobs_of(model, sample["tokens"], temperature)
             ratio = (logprobs - torch.tensor(sample["logprobs"][1:])).exp()
             gain = (

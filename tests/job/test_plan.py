@@ -4,6 +4,7 @@ import re
 import subprocess
 
 import pytest
+import torch
 
 from megarl.cli.plan import show_plan
 from megarl.cli.slurm import prepare_array
@@ -13,7 +14,7 @@ from megarl.models import read_architecture
 from megarl.planning.host import checkpoint_bytes
 from megarl.planning.memory import learner_memory
 from tests.learner.cases import make_config, make_learner
-from tests.support.models import make_model
+from tests.support.models import FAMILIES, make_model
 from tests.support.needs import require
 from tests.support.ranks import run_ranks
 from tests.support.recipes import NAMES, SHAPES, recipe_overrides
@@ -30,6 +31,12 @@ def test_every_shipped_config_has_a_plan_that_fits(name, tmp_path, moe_model):
     if name in SHAPES:
         weights = sum(map(math.prod, job.architecture.hf_shapes.values()))
         assert weights / 1e9 == pytest.approx(SHAPES[name][1], rel=0.01)
+        family = FAMILIES[SHAPES[name][0]]
+        with torch.device("meta"):
+            model = family.build(family.hf_config(family.config_json(SHAPES[name][2])))
+        tensors = model.state_dict(keep_vars=True)
+        distinct = {id(tensor): tensor for tensor in family.trained(tensors).values()}  # a tied pair is one
+        assert weights == sum(tensor.numel() for tensor in distinct.values())
 
 
 def test_server_nodes_that_are_started_by_hand_need_no_slurm_section(tmp_path, moe_model):

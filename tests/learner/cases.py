@@ -131,7 +131,10 @@ class Job:
 
 
 def stored(config):
-    return load_file(Path(config.model.path) / "model.safetensors")
+    """The model's tensors that the learner holds."""
+    folder = Path(config.model.path)
+    ignored = read_architecture(folder).ignored
+    return {name: x for name, x in load_file(folder / "model.safetensors").items() if not ignored(name)}
 
 
 def make_learner(config):

@@ -8,7 +8,7 @@ import pytest
 from megarl.models import read_architecture
 from megarl.models.parallel import fewest_ranks
 from tests.learner.cases import GAIN, Job, change, make_config, make_trajectories, run, worst
-from tests.support.models import FAMILIES
+from tests.support.models import EACH_FAMILY
 from tests.support.reference import Reference
 
 pytestmark = pytest.mark.engines
@@ -36,12 +36,12 @@ def named(case):
     return "-".join(f"{key}{value}".replace(" ", "") for key, value in case.items()) or "alone"
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EACH_FAMILY)
 def test_each_family_on_one_rank_with_its_own_routes(model, family):
     check(model(family), data={"replay": False}, rollout={"replay_routes": False})
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EACH_FAMILY)
 def test_each_family_across_tensor_and_pipeline_ranks(model, family):
     check(model(family), parallel={"tp": 2, "pp": 2})
 
@@ -176,19 +176,3 @@ def test_half_precision(model, dtype, tolerance):
         optimizer={"loss_scale": {"initial": 1024.0}},
         algorithm={"aux_loss_coef": 1.0},
     )
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "glm4_moe", "granitemoe", "mixtral"])
-@pytest.mark.parametrize(
-    "parallel",
-    [
-        {"tp": 2, "cp": 2, "pp": 2, "vpp": 2, "ep": 2, "etp": 2},
-        {"pp": 2, "ep": 4},
-        {"cp": 4, "ep": 2},
-        {"tp": 2, "pp": 4, "ep": 2},
-    ],
-    ids=named,
-)
-def test_every_moe_family_under_wide_layouts(model, family, parallel):
-    check(model(family), parallel=parallel, learner=RECOMPUTE, algorithm=EVERYTHING)

@@ -11,7 +11,7 @@ from megarl.learner.megatron_fields import field_types, refusal
 from megarl.models import read_architecture
 from tests.learner.cases import make_config, make_learner
 from tests.learner.test_gradients import check
-from tests.support.models import FAMILIES, MOE_FAMILIES
+from tests.support.models import FAMILIES
 from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.engines
@@ -67,7 +67,7 @@ def engine_settings(configs):
     from megatron.core.extensions.transformer_engine import TEDotProductAttention
     from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
-    from megarl.learner.layers import stack_spec
+    from megarl.learner.model import stack_spec
     from megarl.learner.optimizer import megatron_optimizer_config
     from megarl.learner.transformer_config import derived_fields
 
@@ -78,15 +78,16 @@ def engine_settings(configs):
         architecture = read_architecture(Path(config.model.path))
         fields = derived_fields(config, architecture)
         settings = (MLATransformerConfig if "kv_lora_rank" in fields else TransformerConfig)(**fields)
-        layers = stack_spec(architecture, settings.transformer_impl, balanced=False).submodules
-        core = layers.attention_layer.submodules.self_attention.submodules.core_attention
-        results.append(core is TEDotProductAttention)
+        layers = vars(stack_spec(config, architecture, settings.transformer_impl).submodules).values()
+        mixers = [getattr(getattr(layer, "submodules", None), "self_attention", None) for layer in layers]
+        cores = [getattr(getattr(mixer, "submodules", None), "core_attention", None) for mixer in mixers]
+        results.append(TEDotProductAttention in cores)
     return results
 
 
 def test_megatron_accepts_the_settings_of_the_transformer_engine_back_end(model):
     sections = ENGINE | {"parallel": {"tp": 2, "cp": 2, "ep": 2, "pp": 2, "vpp": 2}}
-    configs = [make_config(model(family), **sections) for family in MOE_FAMILIES]
+    configs = [make_config(model(family), **sections) for family in ("qwen3_moe", "deepseek_v3", "glm4_moe")]
     deepep = {"learner": ENGINE["learner"] | {"dispatcher": "deepep"}}
     configs += [
         make_config(model("qwen3_moe"), **sections | more)

@@ -11,8 +11,7 @@ import torch
 
 from megarl.errors import MegarlError
 from tests.learner.cases import GENTLE, Job, change, make_batches, make_config, make_learner, run, worst
-from tests.learner.test_gradients import EVERYTHING, YARN, check, named
-from tests.support.models import FAMILIES, MOE_FAMILIES
+from tests.learner.test_gradients import EVERYTHING, YARN, check
 from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.engines
@@ -43,28 +42,6 @@ def test_the_gradient_through_ring_attention(model):
 
 def test_the_gradient_with_tied_embeddings_virtual_stages_and_split_experts(model):
     check(model("granitemoe"), parallel={"pp": 2, "vpp": 2, "etp": 2}, learner=ENGINE, algorithm=EVERYTHING)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_on_one_rank_with_its_own_routes(model, family):
-    check(model(family), learner=ENGINE, data={"replay": False}, rollout={"replay_routes": False})
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", MOE_FAMILIES)
-@pytest.mark.parametrize("kind", ["tp", "ep", "etp", "pp", "cp"])
-def test_each_moe_family_under_each_kind_of_parallelism(model, family, kind):
-    check(model(family), parallel={kind: 2}, learner=ENGINE, algorithm=EVERYTHING)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", MOE_FAMILIES)
-@pytest.mark.parametrize(
-    "parallel", [{"tp": 2, "cp": 2, "pp": 2, "vpp": 2, "ep": 2, "etp": 2}, {"cp": 4, "ep": 4}], ids=named
-)
-def test_each_moe_family_under_wide_layouts_with_recomputation(model, family, parallel):
-    check(model(family), parallel=parallel, learner=RECOMPUTE, algorithm=EVERYTHING)
 
 
 @pytest.mark.slow

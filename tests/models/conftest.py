@@ -3,7 +3,7 @@ import json
 import pytest
 
 from megarl.models import read_architecture
-from tests.support.models import COMMON, FAMILIES
+from tests.support.models import FAMILIES
 
 
 @pytest.fixture
@@ -11,7 +11,7 @@ def read(tmp_path):
     """Gives the architecture of a tiny model's config.json, with some of its values changed."""
 
     def architecture(family, **changes):
-        values = {"model_type": family} | COMMON | FAMILIES[family] | changes
+        values = FAMILIES[family].values(**changes)
         (tmp_path / "config.json").write_text(json.dumps(values))
         return read_architecture(tmp_path)
 

@@ -6,7 +6,7 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from megarl.errors import MegarlError
-from megarl.models import read_architecture
+from megarl.models import families, read_architecture
 from tests.support.models import FAMILIES
 
 YARN = {"factor": 4.0, "original_max_position_embeddings": 64}
@@ -21,7 +21,8 @@ LLAMA3 = {
 @pytest.mark.parametrize("family", FAMILIES)
 def test_what_a_config_leaves_out_has_the_default_of_transformers(read, tmp_path, family):
     sparse = read(family, rope_parameters=None)
-    AutoConfig.from_pretrained(tmp_path).to_json_file(tmp_path / "config.json", use_diff=False)
+    tiny = FAMILIES[family]
+    tiny.save_config(tiny.hf_config(tiny.values(rope_parameters=None)), tmp_path)
     assert read_architecture(tmp_path) == sparse
 
 
@@ -47,14 +48,9 @@ def test_stretched_frequencies_are_those_of_transformers(read, tmp_path, kind, s
 @pytest.mark.parametrize(
     ("family", "key", "value"),
     [
-        ("llama", "model_type", "gpt_oss"),
+        ("llama", "model_type", "t5"),
         ("llama", "model_type", ["llama"]),
-        ("llama", "hidden_act", "gelu"),
-        ("llama", "attention_bias", True),
         ("llama", "original_max_position_embeddings", 32),
-        ("mixtral", "rope_scaling", {"type": "yarn", **YARN}),
-        ("granitemoe", "head_dim", 16),
-        ("llama", "partial_rotary_factor", 0.5),
         ("llama", "rope_scaling", {"type": "dynamic", "factor": 2.0}),
         ("llama", "rope_scaling", {"type": "yarn", **YARN, "truncate": False}),
         ("llama", "rope_scaling", "yarn"),
@@ -64,21 +60,25 @@ def test_stretched_frequencies_are_those_of_transformers(read, tmp_path, kind, s
         ("llama", "num_key_value_heads", 3),
         ("llama", "rms_norm_eps", "small"),
         ("llama", "tie_word_embeddings", "false"),
-        ("qwen2", "use_sliding_window", True),
-        ("qwen3", "layer_types", ["sliding_attention"] * 4),
-        ("qwen3_moe", "mlp_only_layers", [0]),
-        ("qwen3_moe", "num_experts_per_tok", 9),
-        ("mixtral", "sliding_window", 4096),
-        ("mixtral", "num_experts_per_tok", 1),
-        ("deepseek_v3", "scoring_func", "softmax"),
-        ("deepseek_v3", "n_group", 3),
-        ("deepseek_v3", "rope_interleave", False),
-        ("glm4_moe", "norm_topk_prob", False),
+        *((name, *case) for name, family in FAMILIES.items() for case in family.refused),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(read, family, key, value):
     with pytest.raises(MegarlError, match=rf"config\.json: {key}: .* is not supported"):
         read(family, **{key: value})
+
+
+def test_an_unknown_family_names_the_nearest_and_the_guide(read):
+    with pytest.raises(
+        MegarlError, match=r'nearest by name is granitemoe\. .*"Adding a family" in CONTRIBUTING'
+    ):
+        read("llama", model_type="granitemoehybrid")
+
+
+def test_each_family_has_its_file_of_tests():
+    assert {name: family.name for name, family in FAMILIES.items()} == {
+        name: name for name in families.FAMILIES
+    }
 
 
 def test_group_routing_that_megatron_scores_differently_is_refused(read):

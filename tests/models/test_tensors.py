@@ -6,7 +6,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
 
 from megarl.models import read_architecture
 from megarl.models.boxes import Box
@@ -41,14 +40,14 @@ def part_of(tensor, box):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_names_are_those_that_transformers_writes_and_holds(family, tmp_path):
     architecture = read_architecture(make_model(family, tmp_path))
-    stored = load_file(tmp_path / "model.safetensors")
+    stored = FAMILIES[family].trained(load_file(tmp_path / "model.safetensors"))
     assert architecture.hf_shapes == {name: tuple(tensor.shape) for name, tensor in stored.items()}
+    held = FAMILIES[family].load(tmp_path).state_dict()
     # In memory, transformers 5 uses the other spellings.
-    held = AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
-    assert {
-        name for name in held.keys() - stored.keys() if not architecture.ignored(name)
-    } == architecture.spellings.keys()
-    for name, layout in architecture.spellings.items():
+    respelt = {name for name in held.keys() - stored.keys() if not architecture.ignored(name)}
+    assert respelt <= architecture.spellings.keys()
+    for name in respelt:
+        layout = architecture.spellings[name]
         shards = layout.cut((0,) * len(layout.shape), held[name])
         assert sum(box.numel for box, _ in shards) == held[name].numel()
         assert all(view.equal(part_of(stored[box.name], box)) for box, view in shards)

@@ -1,105 +1,45 @@
 """Tiny Hugging Face models, awkward on purpose: tidy sizes and default values hide faults."""
 
+import importlib
+import json
 import string
 from pathlib import Path
 
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 
-EOS = 1
-COMMON = {
-    "vocab_size": 101,
-    "hidden_size": 48,
-    "intermediate_size": 40,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 256,
-    "initializer_range": 0.1,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
-    "bos_token_id": None,
-    "eos_token_id": EOS,
-}
-DEEPSEEK_MLPS = {
-    "first_k_dense_replace": 1,
-    "moe_intermediate_size": 24,
-    "n_routed_experts": 8,
-    "n_shared_experts": 1,
-    "num_experts_per_tok": 2,
-    "routed_scaling_factor": 2.5,
-}
+from tests.support.family import EOS as EOS
+
+# Each file of tests/families that is not a test describes one family.
+_FILES = sorted((Path(__file__).parents[1] / "families").glob("*.py"))
 FAMILIES = {
-    "qwen3_moe": {
-        "head_dim": 16,
-        "moe_intermediate_size": 24,
-        "num_experts": 8,
-        "num_experts_per_tok": 2,
-        "norm_topk_prob": True,
-    },
-    "deepseek_v3": DEEPSEEK_MLPS
-    | {
-        "n_group": 2,
-        "topk_group": 1,
-        "num_key_value_heads": 8,
-        "q_lora_rank": 24,
-        "kv_lora_rank": 16,
-        "qk_nope_head_dim": 16,
-        "qk_rope_head_dim": 8,
-        "v_head_dim": 12,
-        "rope_parameters": {
-            "rope_type": "yarn",
-            "rope_theta": 500.0,
-            "factor": 4.0,
-            "original_max_position_embeddings": 64,
-            "mscale": 1.0,
-            "mscale_all_dim": 0.8,
-        },
-    },
-    "glm4_moe": DEEPSEEK_MLPS
-    | {"n_group": 1, "topk_group": 1, "head_dim": 16, "attention_bias": True, "use_qk_norm": True},
-    "granitemoe": {
-        "tie_word_embeddings": True,
-        "num_local_experts": 8,
-        "num_experts_per_tok": 2,
-        "attention_multiplier": 0.25,
-        "embedding_multiplier": 3.0,
-        "residual_multiplier": 0.6,
-        "logits_scaling": 1.5,
-    },
-    "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2},
-    "qwen3": {"head_dim": 16},
-    "qwen2": {"rms_norm_eps": 1e-3},
-    "llama": {
-        "head_dim": 16,
-        "tie_word_embeddings": True,
-        "rope_parameters": {
-            "rope_type": "llama3",
-            "rope_theta": 500.0,
-            "factor": 4.0,
-            "original_max_position_embeddings": 64,
-            "low_freq_factor": 1.5,
-            "high_freq_factor": 5.0,
-        },
-    },
+    file.stem: importlib.import_module(f"tests.families.{file.stem}").FAMILY
+    for file in _FILES
+    if not file.stem.startswith(("test_", "conftest"))
 }
-MOE_FAMILIES = ("qwen3_moe", "deepseek_v3", "glm4_moe", "granitemoe", "mixtral")
+MOE_FAMILIES = tuple(name for name, family in FAMILIES.items() if family.routed)
+# Parameters for a test that starts ranks, which `make test` runs only for the quick families.
+EACH_FAMILY = [pytest.param(name, marks=[pytest.mark.slow] * (not FAMILIES[name].quick)) for name in FAMILIES]
 
 
-def make_model(family, folder, *, seed=0, **overrides) -> Path:
+def family_of(folder):
+    return FAMILIES[json.loads((Path(folder) / "config.json").read_bytes())["model_type"]]
+
+
+def make_model(name, folder, *, seed=0, **overrides) -> Path:
     """Save a random model of this `model_type` with a tokenizer. Overrides are keys of its config."""
-    values = COMMON | FAMILIES[family] | overrides
-    config = AutoConfig.for_model(family, **values | {"rope_parameters": dict(values["rope_parameters"])})
+    family = FAMILIES[name]
+    config = family.hf_config(family.values(**overrides))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(config)
-        for name, tensor in model.state_dict().items():
-            if "norm" in name:
-                tensor.uniform_(0.5, 1.5)
-            elif name.endswith("bias"):
-                tensor.uniform_(-0.2, 0.2)
-    model.save_pretrained(folder)
-    make_tokenizer(config.vocab_size).save_pretrained(folder)
+        model = family.build(config)
+        for key, tensor in model.state_dict().items():
+            family.randomize(key, tensor)
+    family.save(model, Path(folder))
+    family.save_config(model.config, Path(folder))
+    make_tokenizer(config.get_text_config().vocab_size).save_pretrained(folder)
     return Path(folder)
 
 

@@ -2,20 +2,17 @@
 
 import contextlib
 import copy
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+
+from tests.support.models import FAMILIES, family_of
 
 
 class Reference:
     def __init__(self, folder):
-        self.model = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, experts_implementation="eager"
-        )
+        self.family = family_of(folder)
+        self.model = self.family.load(folder)
         self.initial = copy.deepcopy(self.model)
 
     def forward(self, trajectory, temperature, *, initial=False):
@@ -25,7 +22,7 @@ class Reference:
         """
         model = self.initial if initial else self.model
         tokens = torch.from_numpy(trajectory.tokens.astype(np.int64))
-        with _routed(model, None if initial else trajectory.routes) as routers:
+        with routed(model, None if initial else trajectory.routes) as routers:
             logits = model(tokens[None, :-1], use_cache=False).logits[0]
         logprobs = (logits / temperature).log_softmax(1)
         return logprobs.gather(1, tokens[1:, None])[:, 0], -(logprobs.exp() * logprobs).sum(1), routers
@@ -86,20 +83,18 @@ class Reference:
         holder = copy.deepcopy(self.model)
         for name, tensor in self.model.state_dict(keep_vars=True).items():
             holder.state_dict()[name].copy_(0 if tensor.grad is None else tensor.grad)
-        return published(holder)
+        return self.family.published(holder)
 
     def _imbalance(self, logits, choice):
-        scores = logits.sigmoid() if hasattr(self.model.config, "n_routed_experts") else logits.softmax(1)
+        scores = self.family.scores(logits)
         experts = logits.shape[1]
         shares = choice.flatten().bincount(minlength=experts) / choice.numel()
         return experts * (shares * (scores / scores.sum(1, keepdim=True)).sum(0)).sum()
 
 
 def published(model):
-    """A model's tensors as transformers itself writes them."""
-    with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
-        return {name: x.clone() for name, x in load_file(Path(folder) / "model.safetensors").items()}
+    """A model's trained tensors, as its family's files hold them."""
+    return FAMILIES[model.config.model_type].published(model)
 
 
 def _policy(algorithm, logprob, old, advantage):
@@ -123,25 +118,20 @@ def _correction(importance, weights):
 
 
 @contextlib.contextmanager
-def _routed(model, routes):
+def routed(model, routes):
     """Force `routes` [tokens, MoE layers, top-k] on the routers, and collect what each computed."""
-    config, seen = model.config, []
-    backwards = config.model_type == "granitemoe"  # its router returns the same three, last first
+    family, config, seen = FAMILIES[model.config.model_type], model.config.get_text_config(), []
 
     def force(module, inputs, outputs):
-        logits, weights, choice = outputs[::-1] if backwards else outputs
+        logits, weights, choice = family.router_outputs(outputs)
         if routes is not None:
             choice = torch.from_numpy(routes[:, len(seen)].astype(np.int64))
-            sigmoid = hasattr(module, "e_score_correction_bias")
-            weights = (logits.sigmoid() if sigmoid else logits.softmax(1)).gather(1, choice)
-            if getattr(config, "norm_topk_prob", True):
-                weights = weights / weights.sum(1, keepdim=True)
-            weights = weights * getattr(config, "routed_scaling_factor", 1.0)
+            weights = family.route_weights(config, logits, choice)
         seen.append((logits, choice))
-        return (choice, weights, logits) if backwards else (logits, weights, choice)
+        return family.router_outputs((logits, weights, choice))
 
     with contextlib.ExitStack() as stack:
         for module in model.modules():
-            if type(module).__name__.lower().endswith("topkrouter"):
+            if family.is_router(module):
                 stack.enter_context(module.register_forward_hook(force))
         yield seen

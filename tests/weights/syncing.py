@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM
 
 from megarl.config.sync import SyncConfig
 from megarl.models import read_architecture
 from megarl.weights.sync.flags import server_flags
 from megarl.weights.sync.weight_sync import WeightSync
+from tests.support.models import family_of
 from tests.support.servers import post, running_server
 
 PROMPT = list(range(3, 99, 4))  # always the same, so that a stale prefix cache would show
@@ -76,14 +76,15 @@ def overwrite(endpoint, ranks, tensors):
 
 
 def fill_with_nan(endpoint, ranks, folder):
-    shapes = read_architecture(folder).hf_shapes
-    shapes = shapes | {"lm_head.weight": shapes["model.embed_tokens.weight"]}
+    architecture = read_architecture(folder)
+    shapes, names = architecture.hf_shapes, architecture.names
+    shapes = shapes | {names.head: shapes[names.embedding]}
     overwrite(endpoint, ranks, {name: torch.full(shape, torch.nan) for name, shape in shapes.items()})
 
 
 @functools.cache
 def _oracle(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return family_of(folder).load(folder)
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ import torch
 from megarl.models import read_architecture
 from megarl.records import Endpoint
 from megarl.weights.stored import load_weights
+from tests.support.models import FAMILIES, family_of
 from tests.support.ranks import run_ranks
 from tests.weights.files import editing, tensors_in
 from tests.weights.learners import make_learner
@@ -26,27 +27,17 @@ pytestmark = pytest.mark.engines
 
 TINY, WHOLE = 0.002, 64.0  # MiB
 LONG = 4000  # tokens; far more than a server generates before it is paused
-# Or rounding to bfloat16 would change the choice of experts, and the logprobs with it.
-ALL_EXPERTS = {"num_experts_per_tok": 8, "n_group": 1}
 
 
-def case(family, learner, server, *, slow=False, dtype="float32", **model):
-    name = "-".join([family, dtype, *(f"{key}{value}" for key, value in (server | model).items())])
-    return pytest.param((family, model, learner, server, dtype), id=name, marks=[pytest.mark.slow] * slow)
+def case(family, sync):
+    name = "-".join(
+        [family, sync.dtype, *(f"{key}{value}" for key, value in (sync.server | sync.model).items())]
+    )
+    values = (family, sync.model, sync.learner, sync.server, sync.dtype)
+    return pytest.param(values, id=name, marks=[pytest.mark.slow] * (not sync.quick))
 
 
-CASES = [
-    case("qwen3_moe", {"tp": 2, "ep": 2}, {"tp": 2, "ep": 2}, tie_word_embeddings=True),
-    case("deepseek_v3", {"pp": 2, "ep": 2}, {"tp": 2}),
-    case("deepseek_v3", {"tp": 2, "ep": 4}, {"tp": 2, "ep": 2}, dtype="bfloat16", slow=True, **ALL_EXPERTS),
-    case("qwen3_moe", {"ep": 4}, {"tp": 4}, slow=True),
-    case("glm4_moe", {"tp": 2, "etp": 2}, {"tp": 2, "ep": 2}, slow=True),
-    case("granitemoe", {"pp": 2, "etp": 2}, {"tp": 2}, slow=True),
-    case("mixtral", {"ep": 2}, {"tp": 2}, slow=True),
-    case("qwen3", {"tp": 2, "pp": 2, "vpp": 2}, {"tp": 1}, slow=True, tie_word_embeddings=True),
-    case("qwen2", {"tp": 2}, {"tp": 2}, slow=True),
-    case("llama", {"tp": 2, "pp": 2}, {"tp": 2}, slow=True),
-]
+CASES = [case(name, sync) for name, family in FAMILIES.items() for sync in family.syncs]
 
 
 @dataclass(frozen=True)
@@ -119,7 +110,10 @@ def test_one_sync_gives_transformers_logprobs_over_nan_and_with_requests_in_flig
     assert not list(tmp_path.iterdir())
 
     itemsize = getattr(torch, setup.dtype).itemsize
-    whole = sum(x.numel() * itemsize for x in tensors_in(setup.versions[0]).values())
+    whole = sum(
+        x.numel() * itemsize
+        for x in family_of(setup.versions[0]).trained(tensors_in(setup.versions[0])).values()
+    )
     dense, last = (result.metrics["sync/bytes"] for result in results[1:])
     if sync.get("delta"):
         assert last < 0.1 * dense

@@ -12,6 +12,7 @@ from megarl.data.chat_template import EXAMPLE_ARGUMENTS, EXAMPLE_TOOL
 from megarl.data.messages import Message, parse_json_text
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import MegarlError
+from megarl.models.serving import ReplyFormat
 
 
 def parser_names() -> list[str]:
@@ -27,7 +28,10 @@ class ToolParser:
     It uses SGLang's parsers, so that a model is read in training as it will be when it is served.
     """
 
-    def __init__(self, name: str | None, tokenizer: Tokenizer, device: str) -> None:
+    def __init__(
+        self, name: str | None, tokenizer: Tokenizer, device: str, replies: ReplyFormat | None = None
+    ) -> None:
+        self._replies = replies or ReplyFormat()
         self._given, self._tokenizer, self._device = name, tokenizer.pretrained, device
         self._template = tokenizer.template
 
@@ -35,8 +39,9 @@ class ToolParser:
     def name(self) -> str:
         """The parser's name: `agent.tool_parser`, or else the one that fits the chat template.
 
-        SGLang's guess goes by keywords, and takes DeepSeek-V3 for V3.1. So a parser that can read a call as
-        the template writes it comes first. This is done on first use, since it imports most of SGLang.
+        A fine-tuned model may not keep its family's format, and SGLang's guess, which goes by keywords, takes
+        DeepSeek-V3 for V3.1. So a parser that can read a call as the template writes it comes first. This is
+        done on first use, since it imports most of SGLang.
         """
         if self._given:
             return self._given
@@ -46,7 +51,9 @@ class ToolParser:
 
         template = self._tokenizer.get_chat_template(tools=[{}])
         forced, toggle = detect_reasoning_pattern(template)
-        guess = detect_tool_call_parser(template, self._tokenizer, toggle, forced)
+        guess = self._replies.tool_parser or detect_tool_call_parser(
+            template, self._tokenizer, toggle, forced
+        )
         guess = guess or ("hermes" if "<tool_call>" in template else None)
         example = self._template.example_call()
         candidates = filter(None, [guess, "hermes", *parser_names()]) if example else ()
@@ -88,9 +95,10 @@ class ToolParser:
             for tool in tools
         ]
         parser = FunctionCallParser(known, name, self._tokenizer)
-        thought, end, answer = text.rpartition("</think>")  # A call inside the reasoning does not count.
+        opening, closing = self._replies.reasoning
+        thought, end, answer = text.rpartition(closing)  # A call inside the reasoning does not count.
         try:
-            content, found = parser.parse_non_stream(answer.partition("<think>")[0])
+            content, found = parser.parse_non_stream(answer.partition(opening)[0])
         except Exception:  # parsers raise all kinds of error on what a policy writes
             content, found = text, []
         calls = [

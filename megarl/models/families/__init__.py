@@ -1,5 +1,6 @@
 """The model families, one in each file. A family's `read` turns `config.json` into an `Architecture`."""
 
+import difflib
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -34,7 +35,15 @@ def read_architecture(folder: Path) -> Architecture:
     hf_config = HFConfig(values)
     try:
         if (family := str(values.get("model_type"))) not in FAMILIES:
-            hf_config.refuse("model_type", f"the families are {', '.join(FAMILIES)}")
+            hf_config.refuse("model_type", _advice(family))
         return FAMILIES[family](hf_config)
     except MegarlError as error:
         raise MegarlError(f"{file}: {error}") from None
+
+
+def _advice(model_type: str) -> str:
+    [nearest] = difflib.get_close_matches(model_type[:80].lower(), FAMILIES, n=1, cutoff=0)
+    return (
+        f"the families are {', '.join(FAMILIES)}. The nearest by name is {nearest}. "
+        'To add one, see "Adding a family" in CONTRIBUTING.md'
+    )

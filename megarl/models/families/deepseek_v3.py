@@ -1,11 +1,14 @@
 """DeepSeek-V3: latent attention, dense first layers, a shared expert and a biased group router."""
 
-from typing import Any
-
 from megarl.models.architecture import Architecture
-from megarl.models.blocks import LatentAttention
+from megarl.models.blocks.block import Block
+from megarl.models.blocks.latent_attention import LatentAttention
 from megarl.models.hf_config import HFConfig
 from megarl.models.rope import Llama3Scaling
+from megarl.models.serving import Serving
+
+# SGLang reads these from config.json, but transformers leaves them out as implied.
+IMPLIED = {"moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 
 
 def read(hf_config: HFConfig) -> Architecture:
@@ -22,12 +25,18 @@ def read(hf_config: HFConfig) -> Architecture:
     rope = hf_config.rope(attention.rotary_dim)
     if isinstance(rope.scaling, Llama3Scaling):
         hf_config.refuse("rope_scaling", "latent attention takes default or yarn RoPE")
-    return Architecture(**hf_config.common(), attention=attention, rope=rope, **mlps(hf_config))
+    return Architecture(
+        **hf_config.common(),
+        rope=rope,
+        layers=hf_config.layers(attention, mlps(hf_config)),
+        mtp_layers=mtp_layers(hf_config),
+        serving=Serving(config=IMPLIED),
+    )
 
 
-def mlps(hf_config: HFConfig) -> dict[str, Any]:
-    """The fields of `Architecture` for DeepSeek's dense and routed MLPs."""
-    hf_config.require(scoring_func="sigmoid", topk_method="noaux_tc", norm_topk_prob=True, moe_layer_freq=1)
+def mlps(hf_config: HFConfig) -> list[Block]:
+    """Each layer's MLP: dense in the first few, and then routed."""
+    hf_config.require(**IMPLIED, norm_topk_prob=True)
     width = hf_config.size("moe_intermediate_size")
     experts = hf_config.experts(
         width=width,
@@ -44,9 +53,9 @@ def mlps(hf_config: HFConfig) -> dict[str, Any]:
     if experts.top_groups < experts.groups and experts.top_k // experts.top_groups != 2:
         hf_config.refuse("topk_group", "num_experts_per_tok // topk_group must be 2")
     dense, layers = hf_config.size("first_k_dense_replace", least=0), hf_config.size("num_hidden_layers")
-    return {
-        "dense_width": hf_config.size("intermediate_size"),
-        "experts": experts if dense < layers else None,
-        "moe_layers": tuple(range(dense, layers)),
-        "mtp_layers": hf_config.size("num_nextn_predict_layers", "num_mtp_layers", default=1, least=0),
-    }
+    mlp = hf_config.dense_mlp()
+    return [mlp if number < dense else experts for number in range(layers)]
+
+
+def mtp_layers(hf_config: HFConfig) -> int:
+    return hf_config.size("num_nextn_predict_layers", "num_mtp_layers", default=1, least=0)

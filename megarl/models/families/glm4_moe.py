@@ -11,7 +11,7 @@ def read(hf_config: HFConfig) -> Architecture:
     )
     return Architecture(
         **hf_config.common(norm_eps=1e-5),
-        attention=attention,
         rope=hf_config.rope(attention.head_dim, share=0.5),
-        **deepseek_v3.mlps(hf_config),
+        layers=hf_config.layers(attention, deepseek_v3.mlps(hf_config)),
+        mtp_layers=deepseek_v3.mtp_layers(hf_config),
     )

@@ -9,7 +9,6 @@ def read(hf_config: HFConfig) -> Architecture:
     attention = hf_config.attention()
     return Architecture(
         **hf_config.common(),
-        attention=attention,
         rope=hf_config.rope(attention.head_dim),
-        dense_width=hf_config.size("intermediate_size"),
+        layers=hf_config.layers(attention, hf_config.dense_mlp()),
     )

@@ -10,12 +10,11 @@ def read(hf_config: HFConfig) -> Architecture:
         attention_bias=False, use_sliding_window=False, mlp_only_layers=[], decoder_sparse_step=1
     )
     attention = hf_config.attention(qk_norm=True)
+    experts = hf_config.experts(
+        width=hf_config.size("moe_intermediate_size"), normalize=hf_config.flag("norm_topk_prob")
+    )
     return Architecture(
         **hf_config.common(),
-        attention=attention,
         rope=hf_config.rope(attention.head_dim),
-        experts=hf_config.experts(
-            width=hf_config.size("moe_intermediate_size"), normalize=hf_config.flag("norm_topk_prob")
-        ),
-        moe_layers=tuple(range(hf_config.size("num_hidden_layers"))),
+        layers=hf_config.layers(attention, experts),
     )

@@ -1,0 +1,94 @@
+"""Grouped-query attention."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megarl.config.learner import ParallelConfig
+from megarl.models.blocks.block import Block, causal_pairs, undivided
+from megarl.models.blocks.sizes import FLOAT32, CacheSize, Footprint, PassSizes, ServerRanks
+from megarl.models.tensors import TensorLayout, interleaved, whole
+
+
+@dataclass(frozen=True)
+class Attention(Block):
+    """Causal attention in which `heads // kv_heads` query heads share each key and value head."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    qk_norm: bool = False
+    qkv_bias: bool = False
+    scale: float | None = None  # the factor on attention scores; None is 1 / sqrt(head_dim)
+
+    def tensors(self, layer: str, hidden: int) -> dict[str, TensorLayout]:
+        def qkv(kind: str, *width: int) -> TensorLayout:
+            # Megatron keeps each key and value head next to the query heads that use it.
+            heads = {"q": self.heads // self.kv_heads, "k": 1, "v": 1}
+            rows = {f"{layer}self_attn.{x}_proj.{kind}": n * self.head_dim for x, n in heads.items()}
+            return interleaved(rows, *width, groups=self.kv_heads)
+
+        tensors = {
+            "linear_qkv.layer_norm_weight": whole(f"{layer}input_layernorm.weight", hidden),
+            "linear_qkv.weight": qkv("weight", hidden),
+            "linear_proj.weight": whole(
+                f"{layer}self_attn.o_proj.weight", hidden, self.heads * self.head_dim
+            ),
+        }
+        if self.qkv_bias:
+            tensors["linear_qkv.bias"] = qkv("bias")
+        if self.qk_norm:
+            for x in ("q", "k"):
+                tensors[f"{x}_layernorm.weight"] = whole(f"{layer}self_attn.{x}_norm.weight", self.head_dim)
+        return {f"self_attention.{key}": layout for key, layout in tensors.items()}
+
+    def learner_problems(self, parallel: ParallelConfig) -> Iterator[str]:
+        sizes = {"number of attention heads": self.heads, "number of key-value heads": self.kv_heads}
+        return undivided(parallel, "tp", sizes)
+
+    def server_problems(self, server: ServerRanks) -> Iterator[str]:
+        ranks, name = server.attention, server.attention_name
+        if self.heads % ranks:
+            yield f"{name} must divide the model's {self.heads} attention heads"
+        elif self.kv_heads % ranks and ranks % self.kv_heads:
+            yield f"{name} must divide the model's {self.kv_heads} key-value heads, or be a multiple"
+
+    def server_share(self, key: str, server: ServerRanks) -> float:
+        if "norm" in key:
+            return 1
+        if "linear_qkv" in key:
+            held = self.heads / server.attention + 2 * self._served_kv_heads(server)
+            return held / (self.heads + 2 * self.kv_heads)
+        return 1 / server.attention
+
+    def footprint(self, sizes: PassSizes) -> Footprint:
+        query, key = sizes.columns(self.heads * self.head_dim), sizes.columns(self.kv_heads * self.head_dim)
+        before_norms = query + key if self.qk_norm else 0
+        return attention_footprint(sizes, self.heads, query, key, before_norms)
+
+    def cache(self, server: ServerRanks) -> CacheSize:
+        return CacheSize(token=2 * self._served_kv_heads(server) * self.head_dim)
+
+    def mixing_multiply_adds(self, lengths: NDArray[np.float64]) -> float:
+        return causal_pairs(lengths) * self.heads * 2 * self.head_dim
+
+    def _served_kv_heads(self, server: ServerRanks) -> float:
+        """A server's rank has at least one whole key and value head."""
+        return max(self.kv_heads / server.attention, 1)
+
+
+def attention_footprint(sizes: PassSizes, heads: int, query: float, key: float, others: float) -> Footprint:
+    """The footprint of any block around a fused attention kernel.
+
+    `query` and `key` are the bytes of the kernel's operands, and `others` those of all else that is kept.
+    """
+    operands = 2 * query + 2 * key  # queries, keys, values and output, which each get a gradient
+    log_sums = sizes.own_tokens * heads * FLOAT32
+    # A ring sends and receives keys, values and their gradients, sums the queries' gradients in a
+    # buffer, and copies out the halves of sequences that a step works on.
+    ring = 8 * key + 2 * query if sizes.config.parallel.cp > 1 else 0
+    # The projections' backward passes gather their input, and form its gradient before scattering it.
+    transient = max(operands + ring, 2 * sizes.gathered) + sizes.hidden
+    return Footprint(2 * sizes.hidden + operands + others + log_sums, transient)

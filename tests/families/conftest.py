@@ -1,0 +1,2 @@
+from tests.learner.conftest import model as model
+from tests.learner.conftest import one_thread as one_thread
