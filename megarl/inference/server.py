@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 from megarl.cluster.gpus import local_gpus
 from megarl.config.rollout import ServersConfig
@@ -16,6 +17,7 @@ from megarl.config.server_flags import flag_name
 from megarl.errors import MegarlError
 from megarl.inference.admin import answers, is_ready
 from megarl.inference.launch import Launch
+from megarl.inference.sglang_flags import server_settings
 from megarl.models import read_architecture
 from megarl.processes.caches import CACHE_VARIABLE, kernel_cache_settings
 from megarl.processes.child import Child, log_tail
@@ -25,6 +27,7 @@ from megarl.processes.startup import spin_briefly
 from megarl.records import Endpoint
 
 _PROBE_SECONDS = 10
+_MEETING_PORTS = 14  # with DP attention SGLang also binds ports up to 13 above `--dist-init-addr`
 # On SM100 (B200, GB200) SGLang gives these families a MoE runner that records no routes.
 _ROUTED_IN_KERNEL = ("deepseek_v3", "glm4_moe", "qwen3_moe")
 
@@ -62,10 +65,10 @@ class ServerProcess:
 
     def meeting_point(self) -> str:
         """Reserve the URL at which a spanning server's parts will meet. Call it on part 0, for each start."""
-        if self.host == LOOPBACK:  # a TCP store would listen on every interface
-            return f"file://{tempfile.mkdtemp()}/rendezvous"
-        self._meeting_port = Port(self.host)
-        return f"tcp://{self.host}:{self._meeting_port.number}"
+        address = self._reserve_meeting_ports(self.host)
+        if self.host == LOOPBACK:  # A TCP store would listen on every interface. torch reads only the path.
+            return f"file://{address}{tempfile.mkdtemp()}/rendezvous"
+        return f"tcp://{address}"
 
     def start(self, part: NodeShare | None = None) -> Endpoint:
         """Start the server in place of any earlier one, with a new port and keys, and wait until it is ready.
@@ -116,6 +119,11 @@ class ServerProcess:
         if self._port:
             self._port.release()
 
+    def _reserve_meeting_ports(self, host: str) -> str:
+        """Give the address of a new run of ports. They stay reserved until the next call, or our end."""
+        self._meeting_ports = Port(host, _MEETING_PORTS)
+        return f"{host}:{self._meeting_ports.number}"
+
     def _flags(self, endpoint: Endpoint, port: int, part: NodeShare | None) -> list[str]:
         spec = self.spec
         options = {
@@ -133,9 +141,10 @@ class ServerProcess:
             "log_level_http": "warning",
         }
         if part:
-            # SGLang requires this flag, but uses the meeting point that the environment gives.
-            address = part.meeting_point.removeprefix("tcp://") if self.host != LOOPBACK else f"{LOOPBACK}:1"
+            address = urlsplit(part.meeting_point).netloc
             options |= {"nnodes": spec.servers.nodes, "node_rank": part.number, "dist_init_addr": address}
+        elif server_settings(spec.servers.args).get("attn_dp_size", 1) > 1:
+            options["dist_init_addr"] = self._reserve_meeting_ports(LOOPBACK)
         args = spec.servers.args
         if _would_lose_routes(spec):
             args = args | {"--moe-runner-backend": "flashinfer_trtllm_routed"}  # routes outside the kernel

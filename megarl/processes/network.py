@@ -40,26 +40,28 @@ def gloo_settings(host: str) -> dict[str, str]:
 
 
 class Port:
-    """A free port, reserved for a server that will bind it only seconds later.
+    """A free port, or `count` in a row from `number`, reserved for a server that binds only seconds later.
 
     Two things keep it free meanwhile. It lies below the ephemeral range, from which the kernel picks ports
     for other sockets. And other megarl processes respect a lock on it, held until `release` or until we end.
     """
 
-    def __init__(self, host: str) -> None:
+    def __init__(self, host: str, count: int = 1) -> None:
         ephemeral = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
-        candidates = range(_LOWEST_PORT, max(ephemeral, 2 * _LOWEST_PORT))
+        candidates = range(_LOWEST_PORT, max(ephemeral, 2 * _LOWEST_PORT) - count + 1)
         for number in random.SystemRandom().sample(candidates, _PORT_TRIES):
-            self.number, self._claim = number, socket.socket(socket.AF_UNIX)
+            self.number, self._claims = number, [socket.socket(socket.AF_UNIX) for _ in range(count)]
             try:
-                self._claim.bind(f"\0megarl-port-{number}")  # an abstract socket: a lock with no file
-                with socket.socket() as probe:
-                    probe.bind((host, number))
+                for port, claim in enumerate(self._claims, start=number):
+                    claim.bind(f"\0megarl-port-{port}")  # an abstract socket: a lock with no file
+                    with socket.socket() as probe:
+                        probe.bind((host, port))
                 return
             except OSError as error:
-                self._claim.close()
+                self.release()
                 reason = error.strerror
         raise MegarlError(f"found no free port on {host} in {_PORT_TRIES} tries: {reason}")
 
     def release(self) -> None:
-        self._claim.close()
+        for claim in self._claims:
+            claim.close()
