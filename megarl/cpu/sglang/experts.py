@@ -1,25 +1,66 @@
-"""The MoE layer's experts."""
+"""The experts of a MoE layer: each is applied once, to all the tokens that chose it."""
 
 from collections.abc import Callable
 from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megarl.cpu.sglang.products import linear
+
+
+def _gated(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Any], Tensor]:
+    def activate(x: Tensor, _: Any) -> Tensor:
+        gate, up = x.chunk(2, dim=1)
+        return function(gate) * up
+
+    return activate
+
+
+def _swiglu(x: Tensor, config: Any) -> Tensor:
+    if config.gemm1_alpha is None:
+        return _gated(F.silu)(x, config)
+    from sglang.srt.layers.moe.fused_moe_native import swiglu_gpt_oss_sigmoid_alpha
+
+    return swiglu_gpt_oss_sigmoid_alpha(x, config.gemm1_alpha, config.gemm1_clamp_limit)
+
+
+# By SGLang's name. Each takes the first product and the layer's `MoeRunnerConfig`. A family may add its own.
+ACTIVATIONS: dict[str, Callable[[Tensor, Any], Tensor]] = {"silu": _swiglu, "gelu": _gated(F.gelu)}
 
 
 def stand_in() -> None:
     from sglang.srt.layers.moe import fused_moe_native
 
-    fused_moe_native.moe_forward_native = _allow_remote_experts(fused_moe_native.moe_forward_native)
+    fused_moe_native.moe_forward_native = apply_experts
 
 
-def _allow_remote_experts(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Let SGLang's torch MoE layer run under expert parallelism, where id -1 marks another rank's expert."""
+def apply_experts(layer: Any, x: Tensor, topk: Any, config: Any) -> Tensor:
+    """The weighted sum over each token's experts on this rank. Id -1 marks another rank's expert."""
+    if config.apply_router_weight_on_input or config.activation not in ACTIVATIONS:
+        raise NotImplementedError(
+            f"on a CPU, experts must weight their output and use one of {[*ACTIVATIONS]}"
+        )
+    weights, ids, _ = topk  # [tokens, top-k]
+    remote, *counts = (ids.flatten() + 1).bincount(minlength=1).tolist()
+    choices = ids.flatten().argsort(stable=True)[remote:]  # sorted by expert
+    if not counts:
+        return torch.zeros_like(x)
+    tokens = choices // ids.shape[1]
+    hidden = _by_expert(x[tokens], counts, layer.w13_weight, getattr(layer, "w13_weight_bias", None))
+    hidden = ACTIVATIONS[config.activation](hidden, config)
+    outputs = _by_expert(hidden, counts, layer.w2_weight, getattr(layer, "w2_weight_bias", None))
+    weighted = outputs.float() * weights.flatten()[choices, None]
+    return weighted.new_zeros(x.shape).index_add_(0, tokens, weighted).to(x.dtype)
 
-    def wrapped(layer: Any, x: Any, topk: Any, config: Any) -> Any:
-        weights, ids, _ = topk
-        if ids.numel() == 0 or ids.min() >= 0:
-            return forward(layer, x, topk, config)
-        # One row per (token, choice); remote choices go to expert 0 with no weight.
-        rows = ((weights * (ids >= 0)).reshape(-1, 1), ids.clamp(min=0).reshape(-1, 1), None)
-        out = forward(layer, x.repeat_interleave(ids.shape[1], dim=0), rows, config)
-        return out.view(*ids.shape, -1).sum(dim=1)
 
-    return wrapped
+def _by_expert(x: Tensor, counts: list[int], weights: Tensor, biases: Tensor | None) -> Tensor:
+    """Expert e's linear layer, applied to the next `counts[e]` rows of x."""
+    return torch.cat(
+        [
+            linear(rows, weights[e], None if biases is None else biases[e])
+            for e, rows in enumerate(x.split(counts))
+            if counts[e]
+        ]
+    )

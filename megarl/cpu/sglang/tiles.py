@@ -100,13 +100,13 @@ def attend(
     The result is [tokens, heads, value dim], with zeros for tokens that are in no tile.
     """
     heads, kv_heads, value_dim = q.shape[1], keys.shape[1], values.shape[2]
-    out = q.new_zeros(len(q), heads, value_dim)
+    out = torch.zeros(len(q), heads, value_dim, dtype=torch.float32)
     for tile in tiles:
-        k = _gather(keys, tile.slots).to(q.dtype)  # [blocks, KV heads, keys, dim]
+        k = _gather(keys, tile.slots)  # [blocks, KV heads, keys, dim]
         # In latent attention a value is the start of its key. Attending to the whole key saves a gather,
         # and torch's fused kernel needs both of one size.
-        v = k if values.data_ptr() == keys.data_ptr() else _gather(values, tile.slots).to(q.dtype)
-        bias = torch.where(_visible(tile, window, chosen), 0.0, -torch.inf).to(q.dtype)[:, None]
+        v = k if values.data_ptr() == keys.data_ptr() else _gather(values, tile.slots)
+        bias = torch.where(_visible(tile, window, chosen), 0.0, -torch.inf).float()[:, None]
         if sinks is not None:  # one more key, with a zero value and a fixed score
             k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
             bias = F.pad(bias, (0, 1)).repeat(1, heads, 1, 1)
@@ -117,12 +117,12 @@ def attend(
             bias = bias if sinks is None else bias.view(*queries.shape[:3], -1)
         result = F.scaled_dot_product_attention(queries, k, v, bias, scale=scale, enable_gqa=True)
         out[tile.rows] = result[..., :value_dim].reshape(len(k), heads, -1, value_dim).transpose(1, 2)
-    return out
+    return out.to(q.dtype)
 
 
 def _gather(x: Tensor, index: Tensor) -> Tensor:
-    """From x [tokens, heads, dim] and index [blocks, n], [blocks, heads, n, dim]."""
-    return x.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)
+    """From x [tokens, heads, dim] and index [blocks, n], [blocks, heads, n, dim] in float32."""
+    return x.index_select(0, index.flatten()).float().unflatten(0, index.shape).transpose(1, 2)
 
 
 def _visible(tile: Tile, window: int | None, chosen: Tensor | None) -> Tensor:
