@@ -16,6 +16,7 @@ from typing import Any
 from megarl.errors import MegarlError
 from megarl.processes.child import Child, log_tail
 from megarl.processes.network import LOOPBACK
+from megarl.processes.startup import hidden_packages
 from megarl.storage.atomic import write_atomically
 
 SERVER_NODE = "megarl_server_node"  # a Ray resource that only the nodes meant for servers have
@@ -128,7 +129,8 @@ def _main(spec: NodeSpec) -> None:
         log_to_stderr=True,
         _system_config=None if spec.head else quiet,
     )
-    node = LocalNode(parameters, head=spec.head is None, shutdown_at_exit=False, spawn_reaper=False)
+    with hidden_packages("aiohttp"):  # Ray would import it only to see whether a dashboard could run
+        node = LocalNode(parameters, head=spec.head is None, shutdown_at_exit=False, spawn_reaper=False)
     write_atomically(scratch / "address", node.gcs_address.encode())
     while not (dead := node.dead_processes()):
         time.sleep(0.2)

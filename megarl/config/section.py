@@ -8,7 +8,12 @@ class Section(BaseModel):
 
     # Strict, so that `true` is not taken for 1. Hence paths are `str`, and sequences are `list`.
     model_config = ConfigDict(
-        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+        extra="forbid",
+        frozen=True,
+        strict=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        defer_build=True,  # most of a run's processes are handed a config, and never validate one
     )
 
 

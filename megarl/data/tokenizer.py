@@ -11,7 +11,7 @@ from megarl.data.chat_template import ChatTemplate
 from megarl.data.files import Prompt
 from megarl.data.messages import Message, UnusableMessage, normalise
 from megarl.errors import MegarlError
-from megarl.processes.startup import heavy_imports, hidden_packages
+from megarl.processes.startup import heavy_imports, hidden_packages, import_transformers
 
 
 def import_without_torch() -> None:
@@ -21,6 +21,7 @@ def import_without_torch() -> None:
     none of the user's code runs, and before anything has imported torch.
     """
     with heavy_imports(), hidden_packages("torch"):
+        import_transformers()
         from transformers import AutoTokenizer  # noqa: F401
 
 

@@ -12,7 +12,7 @@ from megarl.config.schema import Config
 from megarl.inference.server import ServerSpec
 from megarl.job.preflight import Job
 from megarl.job.resume import prepare_folder
-from megarl.job.training import obeys_stop, train
+from megarl.job.training import import_learner, obeys_stop, train
 from megarl.monitor.monitor import Monitor
 from megarl.processes.forkserver import ForkAddress
 from megarl.processes.network import LOOPBACK
@@ -94,7 +94,10 @@ def _start_rollouts(
             threads=server_threads,
             fork_server=fork_server,
         )
-        controller = start_actors(config, job.architecture, spec, places)
+        controller, await_controller = start_actors(config, job.architecture, spec, places)
+    import_learner(config)  # while the actors' processes import
+    if ranks.is_rank0:
+        await_controller()
     ranks.barrier()
     return controller
 

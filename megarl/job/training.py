@@ -3,10 +3,13 @@
 import contextlib
 import functools
 
+from megarl.algorithms.losses import LOSSES
 from megarl.checkpoint.manager import CheckpointManager, ResumePoint
 from megarl.checkpoint.timers import Timer
 from megarl.cluster.launcher import end_start_up
 from megarl.cluster.ranks import Ranks
+from megarl.config.schema import Config
+from megarl.cpu.compiler import skip_compiler
 from megarl.job.preflight import Job
 from megarl.monitor.monitor import Monitor
 from megarl.processes.startup import heavy_imports, hidden_packages
@@ -18,6 +21,18 @@ from megarl.weights.stored import load_weights
 from megarl.weights.sync.weight_sync import WeightSync
 
 
+def import_learner(config: Config) -> None:
+    """Import Megatron and the learner for this job's device. Nothing else may import Megatron before."""
+    with heavy_imports(), hidden_packages("wandb"):  # Megatron would import it, and never use it
+        if config.run.device == "cpu":
+            from megarl.cpu.megatron import install
+
+            if config.algorithm.loss in LOSSES:  # the user's own may use any part of torch
+                skip_compiler()
+            install()
+        import megarl.learner.learner  # noqa: F401
+
+
 def train(
     job: Job,
     ranks: Ranks,
@@ -26,17 +41,12 @@ def train(
     store: CheckpointStore,
     resume_point: ResumePoint,
 ) -> None:
-    """Load the learner, connect it to the rollout side that is already starting, and run the loop."""
+    """After `import_learner`: load the learner, connect it to the rollout side, and run the loop."""
     config, architecture, model = job.config, job.architecture, resume_point.model
     with monitor.phase("load"):
-        with heavy_imports(), hidden_packages("wandb"):  # Megatron would import it, and never use it
-            if config.run.device == "cpu":  # before anything imports Megatron
-                from megarl.cpu.megatron import install
-
-                install()
-            from megarl.learner.learner import Learner
-            from megarl.loop import Loop
-            from megarl.rollout.client import BatchShard, RolloutClient
+        from megarl.learner.learner import Learner
+        from megarl.loop import Loop
+        from megarl.rollout.client import BatchShard, RolloutClient
 
         load = functools.partial(load_weights, model, architecture, ranks=ranks)
         learner = Learner(config, architecture, load)

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from megarl.processes.linux import raise_file_limit
+
 # Frozen objects are not released at exit, and Triton's bindings would print a page about that leak.
 atexit.register(gc.unfreeze)
 
@@ -46,6 +48,21 @@ def hidden_packages(*names: str) -> Iterator[None]:
             del modules[name]
 
 
+def import_transformers() -> None:
+    """Import transformers without its listing of every installed package's files, a third of its import.
+
+    It then looks a package's version up by the name that imports it, and so overlooks only FlashAttention.
+    """
+    from importlib import metadata
+
+    listing = metadata.packages_distributions
+    vars(metadata)["packages_distributions"] = dict
+    try:
+        import transformers  # noqa: F401
+    finally:
+        vars(metadata)["packages_distributions"] = listing
+
+
 def redirect_output(log: Path) -> None:
     """Append all that this process and its children print from now on, native code included, to `log`."""
     log.parent.mkdir(parents=True, exist_ok=True)
@@ -54,6 +71,13 @@ def redirect_output(log: Path) -> None:
             stream.flush()
             os.dup2(file.fileno(), descriptor)
     faulthandler.enable(2)
+
+
+def settle(log: Path, directory: Path) -> None:
+    """Set up the process of a Ray actor."""
+    redirect_output(log)
+    raise_file_limit()  # each request in flight has a socket
+    os.chdir(directory)  # the config's paths are relative to it
 
 
 def spin_briefly() -> dict[str, str]:

@@ -4,8 +4,9 @@ Each is a thin subclass of a plain class that knows nothing of Ray. The controll
 through stand-ins that have the plain classes' signatures.
 """
 
+import functools
 import itertools
-import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,19 +22,24 @@ from megarl.inference.fleet import Supervisor
 from megarl.inference.server import NodeShare, ServerProcess, ServerSpec
 from megarl.inference.spanning import SpanningServer
 from megarl.models import Architecture
-from megarl.processes.linux import raise_file_limit
-from megarl.processes.startup import redirect_output
+from megarl.processes.startup import settle
 from megarl.records import Endpoint
 from megarl.rollout.controller import Controller
 from megarl.rollout.remote import CONTROLLER, RayStore, Remote, forward, is_ready
+from megarl.rollout.server_actor import ServerActor
 from megarl.rollout.worker import Worker
 
 # An actor's concurrent calls. Each group in flight is one, and a pause must never queue behind them.
 _UNLIMITED = 1_000_000
 
 
-def start_actors(config: Config, architecture: Architecture, spec: ServerSpec, places: Places) -> Any:
-    """Start all the actors. They live as long as the controller's handle, which is returned."""
+def start_actors(
+    config: Config, architecture: Architecture, spec: ServerSpec, places: Places
+) -> tuple[Any, Callable[[], None]]:
+    """Begin to start all the actors.
+
+    Returns the controller's handle, with which they live, and a function that waits for the controller.
+    """
 
     def actor(kind: type, name: str, arguments: tuple[Any, ...], **options: Any) -> Any:
         remote = ray.remote(kind).options(name=name, **{"max_concurrency": _UNLIMITED} | options)
@@ -48,7 +54,7 @@ def start_actors(config: Config, architecture: Architecture, spec: ServerSpec, p
     lasting = {"max_restarts": -1, "max_concurrency": 4}
     servers = {
         name: [
-            actor(_ServerActor, f"{name}.supervisor-{n}", (name, spec), **lasting | at)
+            actor(ServerActor, f"{name}.supervisor-{n}", (name, spec), **lasting | at)
             for n, at in enumerate(reserving(reserved.server, part) for part in parts)
         ]
         for name, parts in ((f"server-{number}", parts) for number, parts in enumerate(places.servers))
@@ -61,8 +67,7 @@ def start_actors(config: Config, architecture: Architecture, spec: ServerSpec, p
     home = reserving(reserved.controller, places.beside_learner[0])
     controller = actor(_ControllerActor, CONTROLLER, arguments, **home)
     remote: Remote[Controller] = Remote(CONTROLLER, controller)
-    remote.get(remote.submit(Controller.start))
-    return controller
+    return controller, functools.partial(remote.get, remote.submit(Controller.start))
 
 
 def close_controller(handle: Any, seconds: float) -> None:
@@ -107,19 +112,6 @@ class RemoteSupervisor(Remote[ServerProcess]):
         await self.call_blocking(ServerProcess.stop)
 
 
-def _settle(log: Path, directory: Path) -> None:
-    """Set up an actor's process."""
-    redirect_output(log)
-    raise_file_limit()  # each request in flight has a socket
-    os.chdir(directory)  # the config's paths are relative to it
-
-
-class _ServerActor(ServerProcess):
-    def __init__(self, log: Path, directory: Path, name: str, spec: ServerSpec) -> None:
-        _settle(log, directory)
-        super().__init__(name, spec, ray.util.get_node_ip_address())
-
-
 def _runs_user_code(config: Config) -> bool:
     """Whether a worker imports any of the user's functions. Rewards have processes of their own."""
     return bool(
@@ -131,7 +123,7 @@ class _WorkerActor(Worker):
     def __init__(
         self, log: Path, directory: Path, config: Config, architecture: Architecture, model: Path
     ) -> None:
-        _settle(log, directory)
+        settle(log, directory)
         if not _runs_user_code(config):
             import_without_torch()
         super().__init__(config, architecture, model, RayStore(), self._ask_controller)
@@ -151,7 +143,7 @@ class _ControllerActor(Controller):
         servers: dict[str, list[Any]],
         external: list[Endpoint],
     ) -> None:
-        _settle(log, directory)
+        settle(log, directory)
         supervisors: dict[str, Supervisor] = {
             e.name: ExternalServer(e, config.rollout.servers) for e in external
         }
