@@ -13,6 +13,8 @@ if __name__ == "__main__":
 
     rank.set_environment()  # before torch is imported
     with heavy_imports():
+        import torch._dynamo  # noqa: F401  (Transformer Engine needs more of it than a CPU rank's stand-in has)
+
         from megarl.cpu import megatron
         from tests.rehearsal import on_cpu, wheel
 
