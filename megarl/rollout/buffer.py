@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from megarl.records import Draw, Group, Reference
+from megarl.rollout.packing import SharedPrefixes
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Entry:
     loss_tokens: list[int]  # of each trajectory
     rewards: list[float]  # of each episode
     truncated: int = 0  # how many episodes ran out of tokens
+    prefixes: SharedPrefixes | None = None  # for the packer
 
 
 class Buffer(Protocol):

@@ -42,7 +42,8 @@ class Collector:
         self._schedule, self._prompts, self._workers = schedule, prompts, workers
         self._version: int | None = None  # that prompts are admitted for; None until the first sync
         self._load = Counter[int]()  # groups in flight, by worker
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._chosen: list[Entry] | None = None  # for the next step, which has not taken them yet
+        self._tasks: set[asyncio.Task[Any]] = set()
         self._changed = asyncio.Event()
 
     @property
@@ -51,16 +52,22 @@ class Collector:
         in_flight, ready = len(self._schedule.in_flight), len(self._schedule.buffer)
         return f"{in_flight} groups being generated or scored, {ready} ready"
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    @property
+    def next_step(self) -> int:
+        """The step that `wait` chooses groups for."""
+        return self._schedule.step + 1
+
+    def spawn[T](self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Run `work` in the background. If it raises, so does every wait for a batch."""
 
-        def done(task: asyncio.Task[None]) -> None:
+        def done(task: asyncio.Task[T]) -> None:
             self._tasks.remove(task)
             self.error = self.error or (None if task.cancelled() else task.exception())
             self._changed.set()
 
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(done)
+        return task
 
     async def close(self) -> None:
         """Cancel all background work."""
@@ -96,17 +103,22 @@ class Collector:
         self._admit()
 
     async def wait(self) -> list[Entry]:
-        """Wait until the next step's groups are ready, and return them. They stay in the buffer."""
+        """Wait until the next step's groups are ready, and return them. They stay in the buffer.
+
+        The choice stands until `take`, so that they can be packed early. It cannot go out of date: a group
+        that finishes only gains time, and `admit` counts the chosen groups among those that fill its room.
+        """
         while self.error is None:
-            if (entries := self._schedule.choose()) is not None:
-                return entries
+            self._chosen = self._chosen or self._schedule.choose()
+            if self._chosen:
+                return self._chosen
             self._changed.clear()
             await self._changed.wait()
         raise self.error
 
     async def take(self) -> StepGroups:
         """Wait for the next step's groups, and record them as trained."""
-        entries = await self.wait()
+        entries, self._chosen = await self.wait(), None
         drops = self._schedule.take(entries)
         return StepGroups(self._schedule.step, entries, drops, self._schedule.ledger.epochs_done)
 

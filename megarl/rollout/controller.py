@@ -14,7 +14,8 @@
                                             `-- Fleet
 
 The collector decides which prompts run and which groups a step takes. The fleet knows which servers are up
-and which policy version each has. The controller joins the two, and plans how a step is packed.
+and which policy version each has. The controller joins the two, and has each step packed while the one
+before it trains.
 
 Training payloads (tokens, logprobs, routes) stay in the object store: the controller sees only their
 lengths and references, so its time and memory do not grow with them. Evaluation's texts do pass through it.
@@ -34,17 +35,14 @@ from megarl.evaluation.metrics import Evaluation, summarise, write_trajectories
 from megarl.inference.fleet import Fleet, Supervisor
 from megarl.processes.tasks import gather_or_cancel
 from megarl.records import Batch, BatchLayout, DroppedPrompt, Endpoint, Metrics, Reference
-from megarl.rollout.buffer import Entry, OldestFirst
+from megarl.rollout.buffer import OldestFirst
 from megarl.rollout.collector import Collector
 from megarl.rollout.metrics import StepReport, WorkerCounts, step_metrics
-from megarl.rollout.packing import GroupSizes, UpdatePlan, plan_step
+from megarl.rollout.packed_step import PackedStep, pack_step
 from megarl.rollout.staleness import Drop, StalenessSchedule
 from megarl.rollout.worker import Worker
-from megarl.rundir.samples import Snapshot, is_shown
+from megarl.rundir.samples import is_shown
 from megarl.sampling.responses import EvalGroup
-
-_EXAMPLES = 2
-_EXPERT_LOAD_GROUPS = 32  # only so many of a step's groups are counted: all its routes may be tens of GB
 
 
 @dataclass(frozen=True)
@@ -67,6 +65,7 @@ class Controller:
         self._fleet = Fleet(config.rollout.servers, supervisors, self._announce, self._notices.append)
         self._collector: Collector | None = None
         self._batches: list[list[Reference[Batch]]] = []  # [data rank][pipeline stage]
+        self._packing: asyncio.Task[PackedStep] | None = None  # the next step's, while this one trains
         self._counts_at_batch = WorkerCounts()  # the workers' totals when the latest batch was made
         self._workers_started = asyncio.Event()
         self._sandbox_budget = CreateBudget(config.agent.sandbox)
@@ -128,31 +127,27 @@ class Controller:
         await self.collector.wait()
 
     async def make_batch(self, layout: BatchLayout, dump: Path | None) -> StepReport:
-        """Take the next step's groups, and have the workers pack them for each rank."""
+        """Take the next step's groups, packed for each rank, and begin on those of the step after it."""
+        packed = await (self._packing or self._pack_next(layout))
+        assert packed.layout == layout, "a run has one layout"
         taken = await self.collector.take()
-        entries, version = taken.entries, taken.step - 1
+        entries, version, self._batches = taken.entries, taken.step - 1, packed.batches
         self._fleet.stepped()
-        plans = plan_step([GroupSizes(e.lengths, e.loss_tokens, len(e.rewards)) for e in entries], layout)
-        self._batches = await gather_or_cancel(
-            self._pack(rank, entries, updates, layout, version) for rank, updates in enumerate(plans)
-        )
+        more = taken.step < self._config.run.steps
+        self._packing = self.collector.spawn(self._pack_next(layout)) if more else None
 
-        groups, reader = [entry.payload for entry in entries], self._workers[0]
         if dump:
-            await reader.dump(groups, dump)
+            await self._workers[0].dump([entry.payload for entry in entries], dump)
         before, self._counts_at_batch = self._counts_at_batch, await self._counts()
-        examples, snapshot = await reader.examples(groups[:_EXAMPLES]), None
-        if is_shown(taken.step) or taken.step == self._config.run.steps:
-            snapshot = Snapshot(examples, await reader.expert_load(groups[:_EXPERT_LOAD_GROUPS]))
         for notices in await gather_or_cancel(worker.notices() for worker in self._workers):
             self._notices.extend(notices)
         return StepReport(
             metrics=step_metrics(entries, version, taken.drops, self._counts_at_batch - before),
             on_policy=all(entry.oldest_version == version for entry in entries),
-            examples=examples,
+            examples=packed.examples,
             dropped=[self._describe(drop) for drop in taken.drops if not self.collector.repeats(drop)],
             epochs_done=taken.epochs_done,
-            snapshot=snapshot,
+            snapshot=packed.snapshot,
         )
 
     async def batch(self, data_rank: int, stage: int) -> list[Reference[Batch]]:
@@ -202,13 +197,11 @@ class Controller:
         )
         return [shares[row % count][row // count] for row in range(len(prompts))]
 
-    async def _pack(
-        self, rank: int, entries: list[Entry], updates: list[UpdatePlan], layout: BatchLayout, version: int
-    ) -> list[Reference[Batch]]:
-        """Have a worker pack one data-parallel rank's batch, from only the groups that it draws on."""
-        needed = {group for plan in updates for sequences in plan.microbatches for group, _ in sequences}
-        groups = {number: entries[number].payload for number in sorted(needed)}
-        return await self._workers[rank % len(self._workers)].pack(groups, updates, layout, version)
+    async def _pack_next(self, layout: BatchLayout) -> PackedStep:
+        """Pack the next step's groups once they are ready. It takes none, so a checkpoint still has them."""
+        entries, step = await self.collector.wait(), self.collector.next_step
+        shown = is_shown(step) or step == self._config.run.steps
+        return await pack_step(self._workers, entries, layout, version=step - 1, with_snapshot=shown)
 
     async def _announce(self, servers: list[Endpoint]) -> None:
         await gather_or_cancel(worker.set_servers(servers) for worker in self._workers)

@@ -1,18 +1,11 @@
 """Sequence packing: from a step's groups to each rank's micro-batches, with no padding between sequences.
 
-It has two halves. The controller runs `plan_step`, which sees only lengths and says where each sequence
-goes. Workers then run `pack`, which follows that plan and concatenates the arrays.
-
-For sequences of 9, 7, 6, 5, 4 and 3 positions, micro-batches of up to 12, and two data-parallel ranks:
-
-    count   34 positions need 3 micro-batches, rounded up to 4 so that each rank runs as many
-    fill    longest first, each into the emptiest:   [9]   [7]   [6 3]   [5 4]
-    deal    fullest first, back and forth:           rank 0: [9] [7]     rank 1: [6 3] [5 4]
+worker       `SharedPrefixes`    as a group is finished, finds what its sequences have in common
+controller   `plan_step`         from those sizes alone, says where each sequence goes (see `bins.py`)
+worker       `pack`              follows that plan, and concatenates the arrays
 """
 
-import heapq
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,9 +14,30 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from megarl.records import Batch, BatchLayout, Group, Microbatch, Trajectory, Update
-from megarl.rollout.prefix_tree import PrefixTree
+from megarl.rollout.bins import BinPacker, Forest
+from megarl.rollout.prefix_tree import PrefixTree, digest_length, prefix_digests
 
 type SequenceIndex = tuple[int, int]  # a group's number in the step, and a trajectory's in the group
+
+
+@dataclass(frozen=True)
+class SharedPrefixes:
+    """What a group's sequences have in common, with each other and perhaps with other groups."""
+
+    tree: PrefixTree
+    digests: bytes  # of as much of the prompt as all of them share: another group may begin alike
+
+    @classmethod
+    def of(cls, group: Group) -> "SharedPrefixes":
+        """Compare a group's tokens and routes. The result's size does not grow with theirs."""
+        tree, first = tree_of(group.trajectories), group.trajectories[0]
+        trunk = min([int(first.loss_mask.argmax()), *tree.shared[1:]])
+        return cls(tree, prefix_digests(first.tokens[:trunk], first.routes))
+
+    @classmethod
+    def none(cls, lengths: list[int]) -> "SharedPrefixes":
+        """For sequences of these lengths that have nothing in common."""
+        return cls(PrefixTree(list(range(len(lengths))), lengths, [0] * len(lengths)), b"")
 
 
 @dataclass(frozen=True)
@@ -33,6 +47,7 @@ class GroupSizes:
     lengths: list[int]  # of each trajectory, in positions: one fewer than its tokens
     loss_tokens: list[int]  # of each trajectory
     episodes: int
+    prefixes: SharedPrefixes | None = None  # None if only the lengths are known, as in `megarl plan`
 
 
 @dataclass(frozen=True)
@@ -54,51 +69,39 @@ def plan_step(groups: Sequence[GroupSizes], layout: BatchLayout) -> list[list[Up
 
 def _plan_update(groups: Sequence[GroupSizes], numbers: range, layout: BatchLayout) -> list[UpdatePlan]:
     """Plan the update that trains the groups with these `numbers`, for each data-parallel rank."""
-    sequences = [(g, t) for g in numbers for t in range(len(groups[g].lengths))]
-    lengths = [groups[g].lengths[t] for g, t in sequences]
-    sizes = [_round_up(length, layout.sequence_multiple) for length in lengths]
-    bins = _fill(sizes, layout.max_tokens, layout.data_ranks * layout.microbatch_multiple)
-    bins.sort(key=lambda items: -sum(sizes[i] for i in items))
-    # Dealing back and forth gives the ranks similar totals, and similar work before each collective.
-    rounds = [
-        dealt[::-1] if number % 2 else dealt
-        for number, dealt in enumerate(itertools.batched(bins, layout.data_ranks))
-    ]
+    if layout.share_prefixes:
+        sequences, shared = _depth_first(groups, numbers)
+    else:
+        sequences = [(g, t) for g in numbers for t in range(len(groups[g].lengths))]
+        shared = [0] * len(sequences)
+    lengths = np.array([groups[g].lengths[t] for g, t in sequences], np.int64)
+    # With shared prefixes it is a whole micro-batch that is padded, and never beyond `max_tokens`.
+    sizes = lengths if layout.share_prefixes else lengths + -lengths % layout.sequence_multiple
+    if (longest := sizes.max(initial=0)) > layout.max_tokens:
+        raise ValueError(f"a sequence of {longest} tokens does not fit a micro-batch of {layout.max_tokens}")
+    loss_tokens = np.array([groups[g].loss_tokens[t] for g, t in sequences], np.int64)
+    forest = Forest(sizes, np.array(shared, np.int64), loss_tokens, np.array([g for g, _ in sequences]))
     return [
         UpdatePlan(
-            microbatches=[[sequences[i] for i in items] for items in rank_bins],
-            tokens=sum(lengths),
-            loss_tokens=sum(sum(groups[g].loss_tokens) for g in numbers),
+            microbatches=[[sequences[i] for i in each.members] for each in bins],
+            tokens=int(lengths.sum()),
+            loss_tokens=int(loss_tokens.sum()),
             episodes=sum(groups[g].episodes for g in numbers),
         )
-        for rank_bins in zip(*rounds, strict=True)
+        for bins in BinPacker(forest, layout.max_tokens, layout.data_ranks, layout.microbatch_multiple).pack()
     ]
 
 
-def _fill(sizes: list[int], capacity: int, multiple: int) -> list[list[int]]:
-    """Put the indices of `sizes` into evenly filled bins, whose number is a multiple of `multiple`."""
-    longest_first = sorted(range(len(sizes)), key=lambda i: -sizes[i])
-    if sizes and max(sizes) > capacity:
-        raise ValueError(f"a sequence of {max(sizes)} tokens does not fit a micro-batch of {capacity}")
-    count = max(1, math.ceil(sum(sizes) / capacity))
-    while True:
-        count = _round_up(count, multiple)
-        bins: list[list[int]] = [[] for _ in range(count)]
-        lightest = [(0, number) for number in range(count)]  # a heap of (load, bin)
-        for index in longest_first:
-            if lightest[0][0] + sizes[index] > capacity:
-                heapq.heappush(lightest, (0, len(bins)))
-                bins.append([])
-            load, number = lightest[0]
-            bins[number].append(index)
-            heapq.heapreplace(lightest, (load + sizes[index], number))
-        if len(bins) == count:
-            return bins
-        count = len(bins)  # bins were added on the way; start over, or those would stay nearly empty
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return math.ceil(value / multiple) * multiple
+def _depth_first(groups: Sequence[GroupSizes], numbers: range) -> tuple[list[SequenceIndex], list[int]]:
+    """These groups' sequences in the order of one prefix tree, and what each shares with the one before."""
+    prefixes = [groups[g].prefixes or SharedPrefixes.none(groups[g].lengths) for g in numbers]
+    across = PrefixTree.of([np.frombuffer(each.digests, np.uint64) for each in prefixes])
+    sequences, shared = [], []
+    for index, digests in zip(across.order, across.shared, strict=True):
+        tree = prefixes[index].tree
+        sequences += [(numbers[index], t) for t in tree.order]
+        shared += [digest_length(digests), *tree.shared[1:]]
+    return sequences, shared
 
 
 def pack(

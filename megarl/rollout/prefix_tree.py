@@ -12,6 +12,7 @@ So the whole tree is that order and one number for each sequence:
 """
 
 import functools
+import hashlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+_DIGESTS_PER_DOUBLING = 16
 
 
 @dataclass(frozen=True)
@@ -66,5 +69,26 @@ class PrefixTree:
 def _equal_head(a: NDArray[Any], b: NDArray[Any]) -> int:
     """How many of their first items two arrays agree in."""
     count = min(len(a), len(b))
-    differs = (a[:count] != b[:count]).any(axis=tuple(range(1, a.ndim)))
-    return int(differs.argmax()) if differs.any() else count
+    differs = a[:count] != b[:count]
+    return int(np.unravel_index(differs.argmax(), differs.shape)[0]) if differs.any() else count
+
+
+def digest_length(number: int) -> int:
+    """The length of the prefix that `number` digests vouch for: 0, 16, 17 ... 32, 34 ... 64, 68 and so on."""
+    doublings, step = divmod(number - 1, _DIGESTS_PER_DOUBLING)
+    return (_DIGESTS_PER_DOUBLING + step) << doublings if number else 0
+
+
+def prefix_digests(tokens: NDArray[Any], routes: NDArray[Any] | None) -> bytes:
+    """Digests of ever longer prefixes of a sequence, 8 bytes each.
+
+    They tell two sequences' common prefix to within 6%, and their number grows with the length's logarithm.
+    """
+    running, digests = hashlib.sha256(), bytearray()
+    for start, stop in itertools.pairwise(map(digest_length, itertools.count())):
+        if stop > len(tokens):
+            break
+        for array in [tokens] if routes is None else [tokens, routes]:
+            running.update(array[start:stop].tobytes())
+        digests += running.digest()[:8]
+    return bytes(digests)

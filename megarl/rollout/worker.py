@@ -30,7 +30,7 @@ from megarl.rewards.scorer import Scorer
 from megarl.rewards.scores import FAILURES
 from megarl.rollout.buffer import Entry
 from megarl.rollout.metrics import WorkerCounts
-from megarl.rollout.packing import UpdatePlan, pack
+from megarl.rollout.packing import SharedPrefixes, UpdatePlan, pack
 from megarl.rollout.resume import Samples, read_samples, unscored, write_samples
 from megarl.rollout.staleness import Drop
 from megarl.rundir.samples import Example, example_of, expert_load, write_dump
@@ -203,6 +203,7 @@ def _entry(draw: Draw, group: Group, payload: Reference[Group]) -> Entry:
         loss_tokens=[int(t.loss_mask[1:].sum()) for t in members],
         rewards=[t.reward for t in members if not t.branch],
         truncated=sum(t.truncated for t in members if not t.branch),
+        prefixes=SharedPrefixes.of(group),
     )
 
 

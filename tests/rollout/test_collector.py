@@ -78,7 +78,7 @@ class Run(RuleBasedStateMachine):
         self.sync_weights()
 
     def build(self):
-        self.workers = [ScriptedWorker(), ScriptedWorker()]
+        self.workers, self.chosen = [ScriptedWorker(), ScriptedWorker()], None
         self.schedule = StalenessSchedule(
             self.rollout, self.filters, self.buffer(), rows=self.rows, seed=5, steps=STEPS
         )
@@ -121,18 +121,29 @@ class Run(RuleBasedStateMachine):
             if self.pending():
                 self.answer(*self.pick(data), outcome)
 
-    @precondition(lambda self: self.version == self.schedule.step and self.schedule.choose())
+    @precondition(lambda self: self.chosen or self.schedule.choose())
+    @rule()
+    def choose_the_next_step_early(self):
+        """As the controller does, to pack it: perhaps before the sync, and before other groups finish."""
+        chosen = self.loop.run_until_complete(self.collector.wait())
+        assert self.chosen in (None, chosen)
+        self.chosen = chosen
+
+    @precondition(lambda self: self.version == self.schedule.step and (self.chosen or self.schedule.choose()))
     @rule()
     def train(self):
-        entries = self.schedule.choose()
+        self.choose_the_next_step_early()
+        taken = self.loop.run_until_complete(self.collector.take())
+        entries, drops = taken.entries, taken.drops
+        assert entries == self.chosen
+        self.chosen = None
         assert len(entries) == self.rollout.prompts_per_step
         assert [entry.draw for entry in entries] == sorted(entry.draw for entry in entries)
         assert all(
             0 <= self.version - entry.oldest_version <= self.rollout.max_staleness for entry in entries
         )
-        if (self.schedule.step + 1) % 5 == 0:
+        if taken.step % 5 == 0:
             assert all(entry.oldest_version == self.version for entry in entries)
-        drops = self.schedule.take(entries)
         self.history.append(
             [(e.draw, "trained") for e in entries] + [(d.draw, f"dropped: {d.reason}") for d in drops]
         )

@@ -1,11 +1,13 @@
 import asyncio
 import contextlib
+from dataclasses import replace
 
 import pytest
 
 from megarl.errors import MegarlError
 from megarl.records import BatchLayout
 from megarl.rollout.controller import Controller
+from megarl.rollout.worker import Worker
 from tests.rollout.harness import MemoryStore, make_job, make_worker, scripted_server, until
 from tests.support.runs import read_lines
 
@@ -78,6 +80,70 @@ def test_generation_runs_ahead_by_the_staleness_bound_and_no_further(tmp_path):
 
     reports = asyncio.run(scenario())
     assert [(r.on_policy, r.metrics["rollout/staleness_max"]) for r in reports] == [(True, 0), (False, 1)]
+
+
+@pytest.fixture
+def packed_versions(monkeypatch):
+    """The version of each batch that a worker has finished packing."""
+    versions, pack = [], Worker.pack
+
+    async def recording(self, groups, plans, layout, version):
+        batches = await pack(self, groups, plans, layout, version)
+        versions.append(version)
+        return batches
+
+    monkeypatch.setattr(Worker, "pack", recording)
+    return versions
+
+
+def test_the_next_batch_is_packed_while_this_one_trains_and_a_checkpoint_still_has_it(
+    tmp_path, packed_versions
+):
+    layout = replace(LAYOUT, share_prefixes=True, max_tokens=44)  # six sequences have 48 positions
+
+    async def second_step(controller, server):
+        await sync(controller, server, 1)
+        await controller.make_batch(layout, None)
+        return [(await STORE.get(*await controller.batch(rank, 0))).updates[0] for rank in range(2)]
+
+    async def scenario():
+        settings = "run.steps=2", "rollout.max_staleness=1"
+        async with controlling(tmp_path, *settings) as (controller, server):
+            await sync(controller, server, 0)
+            await controller.make_batch(layout, None)
+            first = await controller.batch(0, 0)
+            await asyncio.wait_for(until(lambda: packed_versions == [0, 0, 1, 1]), 20)
+            assert await controller.batch(0, 0) == first
+            await controller.save(tmp_path)
+            unbroken = await second_step(controller, server)
+            assert packed_versions == [0, 0, 1, 1]
+        async with controlling(tmp_path, *settings) as (controller, server):
+            await controller.restore(tmp_path, keep_samples=True)
+            resumed = await second_step(controller, server)
+            assert not server.requests
+        return unbroken, resumed
+
+    for unbroken, resumed in zip(*asyncio.run(scenario()), strict=True):
+        [ours], [theirs] = unbroken.microbatches, resumed.microbatches
+        assert ours.tokens.tolist() == theirs.tokens.tolist()
+        assert set(ours.staleness[ours.loss_mask]) == {1}
+
+
+def test_a_failure_to_pack_ahead_is_raised_and_takes_no_prompt(tmp_path, monkeypatch):
+    async def broken(*_):
+        raise MegarlError("the object store is full")
+
+    async def scenario():
+        async with controlling(tmp_path) as (controller, server):
+            await sync(controller, server, 0)
+            await controller.make_batch(LAYOUT, None)
+            monkeypatch.setattr(Worker, "pack", broken)
+            await sync(controller, server, 1)
+            with pytest.raises(MegarlError, match="the object store is full"):
+                await controller.make_batch(LAYOUT, None)
+            return await controller.schedule()
+
+    assert asyncio.run(scenario())["step"] == 1
 
 
 def test_a_restarted_server_is_reported_once_and_serves_only_after_a_sync(tmp_path):
