@@ -11,6 +11,5 @@ rollout:
   max_new_tokens: 10
   temperature: 0.8
   max_staleness: 0
-learner: {share_prefixes: true}
 optimizer: {lr: 2.0e-5}
 eval: {every: {steps: 10}}

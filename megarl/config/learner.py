@@ -58,13 +58,13 @@ class LearnerConfig(Section):
     kernels: Literal["torch", "triton"] = "torch"
     """The back end of the fused head and the gradient kernels. `triton` when `run.device` is `cuda`."""
     max_tokens_per_microbatch: PositiveInt = 4096
-    """The most tokens in one packed micro-batch, padding included."""
+    """The most tokens in one packed micro-batch, padding included. A shared token counts once."""
     freeze: list[str] = []
     """Shell patterns for Hugging Face tensor names that are not trained, as `*.mlp.gate.weight`."""
     recompute: bool = False
     """Keep only each layer's input, and compute its activations again in the backward pass."""
-    share_prefixes: bool = False
-    """Compute a prefix that a micro-batch's sequences share, such as a group's prompt, only once."""
+    share_prefixes: bool | None = None
+    """Compute a shared prefix, such as a group's prompt, only once; null does so wherever it applies."""
     overlap_grad_reduce: bool = False
     """Reduce gradients during the backward pass."""
     overlap_param_gather: bool = False

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from megarl.config.learner import ParallelConfig
 from megarl.config.schema import Config
 from megarl.learner.megatron_fields import megatron_problems
+from megarl.learner.prefixes import sharing_needs
 from megarl.models.architecture import Architecture
 from megarl.models.parallel import fewest_ranks, packed_multiple
 
@@ -26,7 +27,8 @@ def layout_problems(config: Config, architecture: Architecture | None, world_siz
         problems += dict.fromkeys(_size_problems(config.parallel, architecture))
         problems += _stage_problems(config.parallel, architecture.num_layers)
         problems += _freeze_problems(config.learner.freeze, architecture)
-        problems += _sharing_problems(config, architecture) if config.learner.share_prefixes else []
+        if config.learner.share_prefixes:
+            problems += [f"learner.share_prefixes needs {x}" for x in sharing_needs(config, architecture)]
         if config.algorithm.aux_loss_coef and not architecture.moe_layers:
             problems.append("algorithm.aux_loss_coef is set, but the model has no router")
     return problems
@@ -77,21 +79,6 @@ def _conflict_problems(config: Config) -> Iterator[str]:
         yield "optimizer.min_lr is above optimizer.lr"
     if optimizer.loss_scale.minimum > optimizer.loss_scale.initial:
         yield "optimizer.loss_scale.minimum is above optimizer.loss_scale.initial"
-
-
-def _sharing_problems(config: Config, architecture: Architecture) -> list[str]:
-    """Find what rules out `learner.share_prefixes`."""
-    needs = {
-        "learner.backend: torch": config.learner.backend == "torch",
-        "parallel.tp, cp and pp of 1": config.parallel.tp * config.parallel.cp * config.parallel.pp == 1,
-        "algorithm.aux_loss_coef: 0": not config.algorithm.aux_loss_coef,
-    }
-    needs |= {
-        f"a model without {each.unshareable}": False
-        for each in architecture.distinct_blocks
-        if each.unshareable
-    }
-    return [f"learner.share_prefixes needs {need}" for need, met in needs.items() if not met]
 
 
 def _size_problems(parallel: ParallelConfig, architecture: Architecture) -> Iterator[str]:

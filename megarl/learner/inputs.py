@@ -1,6 +1,6 @@
 """A micro-batch as this rank's tensors. Tokens, routes and targets all follow one `TokenLayout`.
 
-Shapes use P for the padded micro-batch's length, t = P / (cp x tp) for the tokens that a router sees on this
+Shapes use P for the padded micro-batch's rows, t = P / (cp x tp) for the rows that a router sees on this
 rank, and R for the tokens that carry loss on this context-parallel (CP) rank.
 """
 
@@ -16,8 +16,10 @@ from torch import Tensor
 
 from megarl.config.learner import ParallelConfig
 from megarl.errors import MegarlError
-from megarl.learner.attention import Tiling
-from megarl.learner.token_layout import Indices, TokenLayout
+from megarl.learner.attention.tiles import Tile, cut_into_tiles
+from megarl.learner.attention.varlen import VarlenCall, plan_calls
+from megarl.learner.token_layout import Indices, TokenLayout, zigzag
+from megarl.learner.token_tree import TokenTree, int32
 from megarl.models import Architecture
 from megarl.records import Microbatch
 
@@ -30,13 +32,16 @@ class PackedSequences(PackedSeqParams):
     again, whichever micro-batches have run since.
     """
 
-    tiling: Tiling | None  # for the torch back end's attention
+    shared: bool  # the rows are a prefix tree's, which Megatron's own fields describe as one sequence
+    tree: TokenTree
+    tiles: list[Tile]  # for attention in plain torch
+    calls: list[VarlenCall]  # for attention with a variable-length kernel
+    rope_positions: Tensor | None  # [P], the position whose angles belong at each place of Megatron's table
     # The experts to replay, [t, top-k], by Hugging Face layer number. None: the routers choose.
     routes: dict[int, Tensor] | None
-    sequence: Tensor  # [t], each token's sequence
-    real: Tensor  # [t], false for padding
-    sequences: int  # how many there are, counting one of padding
-    positions: Tensor | None = None  # [t], each token's position in its sequence; only with shared prefixes
+    sequences: int  # how many there are, without any of padding
+    copies: Tensor  # [t], the sequences that each row is part of; 0 for padding
+    first_sequence: Tensor  # [t], the first of those. Numbered in depth-first order, they are consecutive.
     counted_layers: set[int] = field(default_factory=set)  # those whose routes are already in the metrics
 
 
@@ -44,7 +49,7 @@ class PackedSequences(PackedSeqParams):
 class Targets:
     """The R tokens that carry loss on this CP rank, with what the loss needs of each. Each tensor is [R]."""
 
-    rows: Tensor  # the row of the hidden state that predicts it
+    rows: Tensor  # the row of the hidden state that predicts it; shared, it may predict several
     ids: Tensor  # the token that was sampled
     sequence: Tensor
     sequence_length: Tensor  # the number of loss tokens in its sequence, over all CP ranks
@@ -79,37 +84,45 @@ def prepare(
 
     `layers` are the Hugging Face numbers of this stage's MoE layers, in the order of `microbatch.routes`.
     """
-    token_layout = TokenLayout.of(microbatch.lengths, parallel)
+    layout = TokenLayout.of(microbatch.lengths, microbatch.rows, parallel)
     cp_rank = parallel_state.get_context_parallel_rank()
-    held = token_layout.held_by(cp_rank)  # [P / cp]
-    # Sequence parallelism gives each TP rank's routers one contiguous piece of those places: [t].
+    held = layout.held_by(cp_rank)  # [P / cp]
+    # Sequence parallelism gives each TP rank's routers one contiguous piece of those rows: [t].
     own_share = held.reshape(parallel.tp, -1)[parallel_state.get_tensor_model_parallel_rank()]
     routes = None
     if replay_routes and layers and len(microbatch.lengths):
         if microbatch.routes is None:
             raise MegarlError("rollout.replay_routes is on, but a micro-batch came without routes")
-        padded = _padded_routes(microbatch.routes, token_layout.source[own_share], architecture.num_experts)
+        padded = _padded_routes(microbatch.routes, layout.source[own_share], architecture.num_experts)
         routes = dict(zip(layers, _tensor(padded, device).unbind(1), strict=True))
     plain_torch = backend == "torch"
+    varlen = device.type == "cuda" if plain_torch else layout.shared
+    # The sequences through a row are those that end within its subtree.
+    last_rows = np.sort(layout.row[microbatch.lengths.cumsum() - 1])
+    first, stop = last_rows.searchsorted(own_share), last_rows.searchsorted(layout.end[own_share])
     packed = PackedSequences(
-        **packing(token_layout.lengths, device),
-        tiling=Tiling.of(token_layout, cp_rank, parallel.cp, device) if plain_torch else None,
+        **_packing(np.array([layout.size]) if layout.shared else layout.path_lengths, device),
+        shared=layout.shared,
+        tree=TokenTree.of(layout, cp_rank, device),
+        tiles=cut_into_tiles(layout, cp_rank) if plain_torch else [],
+        calls=plan_calls(layout, cp_rank, device) if varlen else [],
+        rope_positions=int32(_rope_positions(layout, cp_rank), device) if layout.shared else None,
         routes=routes,
-        sequence=_tensor(token_layout.sequence[own_share], device),
-        real=_tensor(token_layout.source[own_share] >= 0, device),
-        sequences=len(token_layout.lengths),
+        sequences=len(microbatch.lengths),
+        copies=int32(stop - first, device),
+        first_sequence=int32(first, device),
     )
     # Padding's source is -1, which picks the appended value.
-    tokens = np.append(microbatch.tokens, 0)[token_layout.source[held]]
-    return Inputs(_tensor(tokens[None], device), packed, _targets(microbatch, token_layout, held, device))
+    tokens = np.append(microbatch.tokens, 0)[layout.source[held]]
+    return Inputs(_tensor(tokens[None], device), packed, _targets(microbatch, layout, cp_rank, device))
 
 
-def packing(lengths: Indices, device: torch.device) -> dict[str, Any]:
+def _packing(lengths: Indices, device: torch.device) -> dict[str, Any]:
     """The fields of Megatron's `PackedSeqParams`, for sequences of these padded lengths.
 
     Attention takes padding for part of its sequence. That is harmless: it comes last, so no token sees it.
     """
-    bounds = _tensor(np.append(0, lengths.cumsum()).astype(np.int32), device)
+    bounds = int32(np.append(0, lengths.cumsum()), device)
     return {
         "qkv_format": "thd",
         **{f"cu_seqlens_{kind}": bounds for kind in ("q", "kv", "q_padded", "kv_padded")},
@@ -117,8 +130,17 @@ def packing(lengths: Indices, device: torch.device) -> dict[str, Any]:
     }
 
 
+def _rope_positions(layout: TokenLayout, cp_rank: int) -> Indices:
+    """Put this rank's positions where Megatron looks for its share of one sequence of P rows."""
+    positions = np.zeros(layout.size, np.int64)
+    positions[zigzag(np.array([layout.size]), layout.cp) == cp_rank] = layout.position[
+        layout.held_by(cp_rank)
+    ]
+    return positions
+
+
 def _padded_routes(routes: NDArray[Any], source: Indices, experts: int) -> NDArray[Any]:
-    """The routes of the places whose tokens are `source`: [t, MoE layers, top-k].
+    """The routes of the rows whose tokens are `source`: [t, MoE layers, top-k].
 
     Padding needs routes too, and takes the experts in turn. One expert twice for a token would break
     dispatch, and the same experts for all padding would skew their load.
@@ -130,18 +152,16 @@ def _padded_routes(routes: NDArray[Any], source: Indices, experts: int) -> NDArr
     return padded
 
 
-def _targets(
-    microbatch: Microbatch, token_layout: TokenLayout, held: Indices, device: torch.device
-) -> Targets:
-    """Pick out the loss tokens among the places `held`."""
-    trained = np.append(microbatch.loss_mask, False)[token_layout.source]  # [P]
-    rows = np.flatnonzero(trained[held])
-    source, sequence = token_layout.source[held[rows]], token_layout.sequence[held[rows]]
+def _targets(microbatch: Microbatch, layout: TokenLayout, cp_rank: int, device: torch.device) -> Targets:
+    """Pick out the loss tokens whose rows this CP rank holds."""
+    sequences = np.repeat(np.arange(len(microbatch.lengths)), microbatch.lengths)  # [T]
+    source = np.flatnonzero(microbatch.loss_mask & (layout.owner[layout.row] == cp_rank))  # [R]
+    sequence = sequences[source]
     return Targets(
-        rows=_tensor(rows, device),
+        rows=_tensor(layout.held_by(cp_rank).searchsorted(layout.row[source]), device),
         ids=_tensor(microbatch.targets[source], device),
         sequence=_tensor(sequence, device),
-        sequence_length=_tensor(np.bincount(token_layout.sequence[trained])[sequence], device),
+        sequence_length=_tensor(np.bincount(sequences[microbatch.loss_mask])[sequence], device),
         episode_length=_tensor(microbatch.episode_tokens[sequence].astype(np.int64), device),
         advantage=_tensor(microbatch.advantages[source], device),
         fresh=_tensor(microbatch.staleness[source] == 0, device),

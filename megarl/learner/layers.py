@@ -15,7 +15,7 @@ from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch import Tensor
 
-from megarl.learner.attention import PackedAttention
+from megarl.learner.attention import EngineAttention, PackedAttention
 from megarl.models import Architecture
 
 
@@ -43,7 +43,7 @@ class LayerParts:
         self.norm_before = IdentityOp if fused else RMSNorm
         self.column_after_norm = provider.column_parallel_layer_norm_linear() if fused else self.column
         self.down = provider.linear() if fused else self.column
-        self.core = provider.core_attention() if fused else PackedAttention
+        self.core = EngineAttention if fused else PackedAttention
         scale = architecture.residual_scale
         self.add_residual = get_bias_dropout_add if scale == 1 else _scaled_residual(scale)
 

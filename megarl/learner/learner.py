@@ -36,7 +36,7 @@ from megarl.learner.lr_schedule import learning_rate
 from megarl.learner.metrics import MetricAccumulator
 from megarl.learner.model import Load, build_chunks, data_parallel, freeze
 from megarl.learner.optimizer import Optimizer
-from megarl.learner.prefixes import share_prefixes
+from megarl.learner.prefixes import shares_prefixes
 from megarl.learner.router import Router
 from megarl.learner.shards import weight_shards
 from megarl.learner.throughput import ThroughputMeter
@@ -61,9 +61,8 @@ class Learner:
         self._config, self._architecture = config, architecture
         self._device = _join_groups(config.parallel, config.run, config.cluster.timeout)
         max_tokens, updates = config.learner.max_tokens_per_microbatch, config.algorithm.updates_per_batch
-        self.layout = batch_layout(
-            config.parallel, architecture, ranks, max_tokens=max_tokens, updates=updates
-        )
+        layout = batch_layout(config.parallel, architecture, ranks, max_tokens=max_tokens, updates=updates)
+        self.layout = replace(layout, share_prefixes=shares_prefixes(config, architecture))
         self.data_rank: int = parallel_state.get_data_parallel_rank()
         self.stage: int = parallel_state.get_pipeline_model_parallel_rank()
 
@@ -146,8 +145,6 @@ class Learner:
             )
             for each in update.microbatches
         ]
-        if self._config.learner.share_prefixes:
-            inputs = list(map(share_prefixes, inputs))
         if self._config.algorithm.proximal == "rollout":
             for each in inputs:
                 each.targets.proximal_logprobs = each.targets.rollout_logprobs

@@ -43,18 +43,19 @@ class MetricAccumulator:
             self._peaks[index] = torch.maximum(self._peaks[index], values.max())
 
     def add_routes(
-        self, layer: int, routes: Tensor, own: Tensor, real: Tensor, imbalance: Tensor | None
+        self, layer: int, routes: Tensor, own: Tensor, copies: Tensor, imbalance: Tensor | None
     ) -> None:
         """Count one layer's expert load, and how often its router would have chosen otherwise.
 
-        `routes` [t, top-k] are the experts that were used, and `own` [t, top-k] the router's own choice.
-        `real` [t] is false for padding. `imbalance` is the load-balancing loss, summed over the tokens.
+        `routes` [t, top-k] are the experts that were used, and `own` [t, top-k] the router's own choice. A
+        row counts as the `copies` [t] tokens that it stands for, so sharing changes none of these metrics.
+        `imbalance` is the load-balancing loss, summed over the tokens.
         """
-        counted = real[:, None].expand_as(routes)
+        counted = copies[:, None].expand_as(routes)
         self._load[layer].index_add_(0, routes.flatten(), counted.flatten().double())
-        self.add("route_mismatch", (routes[:, :, None] != own[:, None, :]).all(2) & counted, counted.sum())
+        self.add("route_mismatch", (routes[:, :, None] != own[:, None, :]).all(2) * counted, counted.sum())
         if imbalance is not None:
-            self.add("aux_loss", imbalance, real.sum())
+            self.add("aux_loss", imbalance, copies.sum())
 
     def metrics(self) -> Metrics:
         """Reduce over all ranks, which must all call this. A mean of no values is left out."""

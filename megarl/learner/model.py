@@ -25,7 +25,7 @@ from megarl.config.learner import LearnerConfig
 from megarl.config.schema import Config
 from megarl.learner.blocks import block_builders
 from megarl.learner.layers import LayerParts
-from megarl.learner.prefixes import rotate_by_position
+from megarl.learner.rotary import rotate_by_position
 from megarl.learner.shards import names_by_tensor, weight_shards
 from megarl.learner.transformer_config import transformer_config
 from megarl.models import Architecture
@@ -61,8 +61,7 @@ def build_chunks(
                 pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
             ).to(device)
         _adjust(chunk, architecture, device)
-        if config.learner.share_prefixes:
-            chunk.decoder.register_forward_pre_hook(rotate_by_position, with_kwargs=True)
+        rotate_by_position(chunk)
         chunks.append(chunk)
     load(weight_shards(chunks, architecture))
     return chunks

@@ -57,7 +57,7 @@ class Router(TopKRouter):
         # Recomputation calls the router a second time; count each layer's routes once.
         if layer not in packed.counted_layers:
             packed.counted_layers.add(layer)
-            self.accumulator.add_routes(layer, routes, own, packed.real, imbalance)
+            self.accumulator.add_routes(layer, routes, own, packed.copies, imbalance)
         if imbalance is not None:
             # This leaves `weights` as they are, and adds the balance loss to their backward pass.
             weights = MoEAuxLossAutoScaler.apply(weights, imbalance)
@@ -84,12 +84,15 @@ class Router(TopKRouter):
         Megatron's own losses count within a micro-batch, so their gradient changes with the packing. See
         "DeepSeek-V3 Technical Report", arXiv:2412.19437.
         """
-        chosen = torch.zeros_like(logits).scatter_(1, routes, 1.0) * packed.real[:, None]
-        counts = chosen.new_zeros(packed.sequences, self.num_experts).index_add_(0, packed.sequence, chosen)
+        # A shared row counts in each of its sequences, which are those from `first` up to `stop`. So sums
+        # over a sequence's rows, and over a row's sequences, are both differences of running sums.
+        first, stop = packed.first_sequence, packed.first_sequence + packed.copies
+        chosen = torch.zeros_like(logits).scatter_(1, routes, 1.0)  # [t, experts]
+        changes = chosen.new_zeros(packed.sequences + 1, self.num_experts)
+        counts = changes.index_add_(0, first, chosen).index_add_(0, stop, chosen, alpha=-1).cumsum(0)
         dist.all_reduce(counts, group=self.tp_cp_group)  # a sequence's tokens lie on all TP and CP ranks
-        shares = counts / counts.sum(1, keepdim=True).clamp(min=1)  # [sequences, experts]
-        if self.score_function == "sigmoid":
-            logits = torch.nn.functional.logsigmoid(
-                logits
-            )  # so the softmax below is each sigmoid over their sum
-        return self.num_experts * (shares[packed.sequence] * logits.softmax(1) * packed.real[:, None]).sum()
+        shares = counts.double() / counts.sum(1, keepdim=True).clamp(min=1)  # [sequences + 1, experts]
+        before = shares.cumsum(0) - shares
+        if self.score_function == "sigmoid":  # the softmax below is then each sigmoid over their sum
+            logits = torch.nn.functional.logsigmoid(logits)
+        return self.num_experts * ((before[stop] - before[first]).float() * logits.softmax(1)).sum()

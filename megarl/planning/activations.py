@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from itertools import accumulate, batched
 
 from megarl.config.schema import Config
+from megarl.learner.prefixes import shares_prefixes
 from megarl.models import Architecture
 from megarl.models.blocks.sizes import FLOAT32, Footprint, PassSizes
 from megarl.models.parallel import stage_ranges
@@ -16,9 +17,14 @@ from megarl.models.parallel import stage_ranges
 _HEAD_CHUNK_ROWS = 2048  # the tokens whose logits exist at a time, in megarl_kernels/head.py
 
 
+def pass_sizes(config: Config, architecture: Architecture, width: int) -> PassSizes:
+    """The sizes of this job's full micro-batch. `width` is the bytes in one value of `model.dtype`."""
+    return PassSizes(config, architecture.hidden_size, width, shares_prefixes(config, architecture))
+
+
 def activation_bytes(config: Config, architecture: Architecture, stage: int, width: int) -> float:
     """The peak on one rank of a pipeline stage. `width` is the bytes in one value of `model.dtype`."""
-    parallel, sizes = config.parallel, PassSizes(config, architecture.hidden_size, width)
+    parallel, sizes = config.parallel, pass_sizes(config, architecture, width)
     spans = stage_ranges(parallel, architecture.num_layers)[stage :: parallel.pp]
     chunks = [_chunk(architecture, layers, sizes) for layers in spans]
     # The gradient on its way down through the layers. A pipeline's schedule also holds the gradient that
@@ -70,6 +76,10 @@ def _chunk(architecture: Architecture, layers: range, sizes: PassSizes) -> Footp
         # Of recomputed blocks only the input is kept, and the rest is transient.
         groups = map(_in_sequence, batched(blocks, size))
         blocks = [Footprint(sizes.hidden, each.kept + each.transient - sizes.hidden) for each in groups]
+    if sizes.shared and architecture.rope and not architecture.latent:  # the angles of the tree's rows
+        blocks.insert(
+            0, Footprint(config.learner.max_tokens_per_microbatch * architecture.rope.dims * FLOAT32, 0)
+        )
     if layers.start == 0:  # the embedding's gradient is dense before it is added to the buffer
         blocks.insert(0, Footprint(0, table + sizes.gathered))
     if layers.stop == architecture.num_layers:

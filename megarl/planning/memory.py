@@ -5,18 +5,23 @@ from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 
 from megarl.config.learner import ParallelConfig
-from megarl.config.rollout import RolloutConfig, ServersConfig
+from megarl.config.rollout import ServersConfig
 from megarl.config.schema import Config
 from megarl.inference.sglang_flags import server_settings
+from megarl.learner.prefixes import shares_prefixes
 from megarl.models import Architecture, TensorLayout
-from megarl.models.blocks.sizes import FLOAT32, PassSizes, ServerRanks
+from megarl.models.blocks.sizes import FLOAT32, ServerRanks
 from megarl.models.parallel import is_frozen, stage_ranges
-from megarl.planning.activations import activation_bytes
+from megarl.planning.activations import activation_bytes, pass_sizes
 
 _WIDTH = {"float32": 4, "bfloat16": 2, "float16": 2}
 _EMBEDDING, _HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 _CUBLAS_WORKSPACE = 32 << 20  # Transformer Engine's, on Hopper and later
 _INPUT_BYTES = 70  # for each token of a batch: its id, its place, and the columns of `Targets`
+_TREE_BYTES = 20  # and on every CP rank, its entries in the `TokenTree`
+_PATH_BYTES = (
+    64  # with shared prefixes, two indices for each of the up to eight positions that a row computes
+)
 
 
 @dataclass(frozen=True)
@@ -90,7 +95,7 @@ def _stage_memory(config: Config, architecture: Architecture, ranks: int, stage:
     copies = weights * (bool(config.algorithm.kl_coef) + config.sync.delta)
     layers = _stage_layers(parallel, architecture, stage)
     passes = activation_bytes(config, architecture, stage, width)
-    activations = passes + _batch_bytes(config.rollout, parallel, architecture, ranks, layers)
+    activations = passes + _batch_bytes(config, architecture, ranks, layers)
     if config.learner.backend == "transformer_engine":
         # It gives autograd a dummy gradient for each weight, and keeps one of each shape.
         activations += width * sum(matrices.values()) + _workspace_bytes(config, architecture, layers)
@@ -122,20 +127,20 @@ def _stage_tensors(
             yield key, layout
 
 
-def _batch_bytes(
-    rollout: RolloutConfig, parallel: ParallelConfig, architecture: Architecture, ranks: int, layers: set[int]
-) -> float:
+def _batch_bytes(config: Config, architecture: Architecture, ranks: int, layers: set[int]) -> float:
     """The bytes of a rank's part of a step's batch, if each sequence is `max_new_tokens` long."""
+    rollout, parallel = config.rollout, config.parallel
     tokens = rollout.prompts_per_step * rollout.group_size * rollout.max_new_tokens
     routers = len(layers.intersection(architecture.moe_layers))
     routes = routers * architecture.top_k * (1 if architecture.num_experts <= 256 else 2)
-    each = _INPUT_BYTES + (routes / parallel.tp if rollout.replay_routes else 0)
+    tree = _TREE_BYTES + _PATH_BYTES * shares_prefixes(config, architecture)
+    each = _INPUT_BYTES + tree * parallel.cp + (routes / parallel.tp if rollout.replay_routes else 0)
     return tokens / (ranks // parallel.pp // parallel.tp) * each
 
 
 def _workspace_bytes(config: Config, architecture: Architecture, layers: set[int]) -> float:
     """What Megatron and Transformer Engine leave allocated between micro-batches."""
-    sizes = PassSizes(config, architecture.hidden_size, _WIDTH[config.model.dtype])
+    sizes = pass_sizes(config, architecture, _WIDTH[config.model.dtype])
     kept = sum(block.workspace(sizes) for layer, block in architecture.blocks if layer in layers)
     if architecture.rope and not architecture.latent:  # each chunk keeps the longest sequence's angles
         angles = config.learner.max_tokens_per_microbatch * architecture.rope.dims * FLOAT32

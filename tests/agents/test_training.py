@@ -23,7 +23,6 @@ def test_three_turn_episodes_train_on_exactly_what_was_sampled(tmp_path, chat_mo
         agent={"function": f"{Path(__file__).with_name('three_turns.py')}:run"},
         reward={"function": None},
         rollout={"max_new_tokens": 12, "temperature": 0.7},
-        learner={"share_prefixes": True},
         optimizer=adam,
     )
     metrics, steps = train(job), read_samples(tmp_path / "run")

@@ -23,8 +23,14 @@ SMALL = """
 
 def rehearsed(recipe):
     """The command that trains a recipe on a GPU's back end, over the stand-ins of tests/rehearsal."""
-    backend = ["learner.backend=transformer_engine", "learner.share_prefixes=false"]
-    return [sys.executable, "-m", "tests.rehearsal.cli", "train", recipe, *backend]
+    return [
+        sys.executable,
+        "-m",
+        "tests.rehearsal.cli",
+        "train",
+        recipe,
+        "learner.backend=transformer_engine",
+    ]
 
 
 def held_out(run):

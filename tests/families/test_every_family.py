@@ -63,6 +63,11 @@ def test_the_gradient_of_each_variant(model, family, changes, backend):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+def test_the_gradient_without_shared_prefixes(model, family):
+    check(model(family), tolerance=TOLERANCE, learner={"share_prefixes": False})
+
+
+@pytest.mark.parametrize("family", FAMILIES)
 def test_shared_prefixes_keep_the_gradient_or_are_refused(model, family):
     folder, learner = model(family), {"share_prefixes": True}
     architecture = read_architecture(folder)

@@ -81,8 +81,24 @@ def make_batches(folder, steps, updates=1, **options):
     return [[make(seed=step * updates + i) for i in range(updates)] for step in range(steps)]
 
 
-def pack(trajectories, layers):
+def marks(trajectory):
+    """What two sequences must agree in to share a position: the token, and its routes in all layers."""
+    routes = trajectory.routes
+    return [(x, b"" if routes is None else routes[i].tobytes()) for i, x in enumerate(trajectory.tokens[:-1])]
+
+
+def prefix_rows(sequences):
+    """`Microbatch.rows`, worked out without the packer. They are depth-first if the sequences are sorted."""
+    trie, rows = {}, []
+    for sequence in sequences:
+        for position, mark in enumerate(sequence):
+            rows.append(trie.setdefault((rows[-1] if position else None, mark), len(trie)))
+    return np.array(rows, np.int32)
+
+
+def pack(trajectories, layers, share_prefixes=False):
     """One micro-batch of read-only arrays. Version 1 is the one being trained."""
+    trajectories = sorted(trajectories, key=marks) if share_prefixes else trajectories
 
     def joined(dtype, part):
         array = np.concatenate([np.zeros(0), *map(part, trajectories)]).astype(dtype)
@@ -101,6 +117,7 @@ def pack(trajectories, layers):
         if layers is None
         else np.concatenate([layers[1], *(t.routes[:, layers[0]] for t in trajectories)]),
         episode_tokens=joined(np.int32, lambda t: [t.loss_mask[1:].sum()]),
+        rows=prefix_rows(map(marks, trajectories)) if share_prefixes else None,
     )
 
 
@@ -123,7 +140,7 @@ class Job:
         layers = None if routes is None else (indices, routes[:0, indices])
         count = self.microbatches + -self.microbatches % learner.layout.microbatch_multiple
         return Update(
-            [pack(mine[i::count], layers) for i in range(count)],
+            [pack(mine[i::count], layers, learner.layout.share_prefixes) for i in range(count)],
             tokens=sum(len(t.tokens) - 1 for t in trajectories),
             loss_tokens=sum(int(t.loss_mask.sum()) for t in trajectories),
             episodes=sum(bool(t.loss_mask.any()) for t in trajectories),

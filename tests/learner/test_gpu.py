@@ -66,9 +66,10 @@ def test_recomputation_and_overlap_keep_the_gradient(model, backend, dtype, tole
     check(folder, tolerance=tolerance, data={"noise": 0.0}, algorithm=EVERYTHING, **sections)
 
 
-def test_shared_prefixes_keep_the_gradient(model):
-    sections = on_gpu("torch", "float32", share_prefixes=True)
-    check(model("qwen3_moe", **SIZES["qwen3_moe"]), tolerance=1e-4, data={"common": 5}, **sections)
+@BACKENDS
+def test_the_gradient_without_shared_prefixes(model, backend, dtype, tolerance):
+    sections = on_gpu(backend, dtype, share_prefixes=False)
+    check(model("qwen3_moe", **SIZES["qwen3_moe"]), tolerance=tolerance, data={"noise": 0.0}, **sections)
 
 
 def test_deepep_keeps_the_gradient(model):

@@ -14,12 +14,14 @@ from tests.support.reference import Reference
 pytestmark = pytest.mark.engines
 EVERYTHING = {"kl_coef": 0.3, "aux_loss_coef": 0.05}
 RECOMPUTE = {"recompute": True}
+UNSHARED = {"share_prefixes": False}
 YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 64}
 
 
 def check(folder, *, dp=1, tolerance=1e-5, data=None, packing=None, frozen=lambda name: False, **sections):
+    """The sequences have prefixes in common, which the learner shares unless it is told not to."""
     config, reference = make_config(folder, **sections), Reference(folder)
-    trajectories = make_trajectories(reference, read_architecture(folder), **data or {})
+    trajectories = make_trajectories(reference, read_architecture(folder), **{"common": 7} | (data or {}))
     expected = {name: x * (not frozen(name)) for name, x in reference.gradients(trajectories, config).items()}
     [metrics], weights = run(
         Job(config, [[trajectories]], **packing or {}), dp * fewest_ranks(config.parallel)
@@ -65,19 +67,8 @@ def test_layouts_with_every_term_of_the_loss(model, parallel):
     check(model("deepseek_v3"), parallel=parallel, algorithm=EVERYTHING)
 
 
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [
-        ("llama", {"learner": RECOMPUTE, "algorithm": {"loss": "gspo"}}),
-        ("qwen3_moe", {"algorithm": {"kl_coef": 0.3}}),
-        ("glm4_moe", {"parallel": {"ep": 2}, "packing": {"shares": (0,) * 9, "microbatches": 1}}),
-    ],
-)
-def test_shared_prefixes(model, family, options):
-    learner = options.get("learner", {}) | {"share_prefixes": True}
-    check(
-        model(family), data={"common": 7}, **{"packing": {"microbatches": 1}} | options | {"learner": learner}
-    )
+def test_without_shared_prefixes(model):
+    check(model("deepseek_v3"), parallel={"tp": 2, "cp": 2}, learner=UNSHARED, algorithm=EVERYTHING)
 
 
 def test_eight_ranks(model):
@@ -92,7 +83,7 @@ def test_tied_embeddings_with_recomputation(model, parallel):
 
 def test_recomputation_replays_its_own_microbatch(model):
     # Of equal length, so that another micro-batch's routes would fit.
-    data, packing = {"lengths": (9, 9, 9, 9)}, {"microbatches": 4}
+    data, packing = {"lengths": (9, 9, 9, 9), "common": 0}, {"microbatches": 4}
     check(model("qwen3_moe"), parallel={"pp": 2}, learner=RECOMPUTE, data=data, packing=packing)
 
 
@@ -109,7 +100,7 @@ def test_a_rank_with_little_or_no_work(model, shares):
 def test_a_context_rank_without_loss_tokens(model):
     # Only last tokens carry loss, and a sequence's last quarter is rank 0's.
     data = {"lengths": (9, 5), "share": 0.0}
-    check(model("mixtral"), parallel={"cp": 2}, data=data, algorithm={"loss": "gspo"})
+    check(model("mixtral"), parallel={"cp": 2}, learner=UNSHARED, data=data, algorithm={"loss": "gspo"})
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ pytestmark = pytest.mark.engines
 def train_with_faults(job, faulty_steps):
     """In those steps one expert, which only the last rank has, gets an infinite gradient."""
     learner, metrics = make_learner(job.config), []
-    weight = next(each for name, each in learner._chunks[0].named_parameters() if "local_experts" in name)
+    weight = next(each for name, each in learner._chunks[0].named_parameters() if ".experts." in name)
 
     def spoil(gradient):
         if dist.get_rank() == dist.get_world_size() - 1 and len(metrics) + 1 in faulty_steps:

@@ -63,7 +63,8 @@ def test_missing_routes_are_an_error_and_not_a_reason_to_choose(model):
 def test_padding_goes_to_distinct_experts_in_turn(model):
     folder = model("qwen3_moe", num_hidden_layers=1)
     # Under CP each sequence of 1 position is padded to 4, so rank 1 has only padding.
-    job = Job(make_config(folder, parallel={"cp": 2, "ep": 2}), make_batches(folder, 1, lengths=(2,) * 8), 1)
+    config = make_config(folder, parallel={"cp": 2, "ep": 2}, learner={"share_prefixes": False})
+    job = Job(config, make_batches(folder, 1, lengths=(2,) * 8), 1)
     [dispatched] = run_ranks(2, watch_routers, job)[1][0][0]
     assert dispatched.sum(1).tolist() == [2] * 16
     assert dispatched.sum(0).tolist() == [4] * 8

@@ -11,7 +11,7 @@ import torch
 
 from megarl.errors import MegarlError
 from tests.learner.cases import GENTLE, Job, change, make_batches, make_config, make_learner, run, worst
-from tests.learner.test_gradients import EVERYTHING, YARN, check
+from tests.learner.test_gradients import EVERYTHING, UNSHARED, YARN, check
 from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.engines
@@ -36,7 +36,7 @@ def test_the_gradient_with_the_settings_of_the_gpu_recipes(model):
 
 def test_the_gradient_through_ring_attention(model):
     # With three ranks, the middle one meets both earlier and later keys.
-    learner = ENGINE | {"max_tokens_per_microbatch": 600}
+    learner = ENGINE | UNSHARED | {"max_tokens_per_microbatch": 600}
     check(model("qwen3_moe"), parallel={"cp": 3}, learner=learner, algorithm=EVERYTHING)
 
 

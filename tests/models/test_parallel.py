@@ -44,7 +44,11 @@ def test_exactly_the_multiples_of_the_fewest_ranks_fit(parallel):
         ("llama", {"learner": ENGINE}, "learner.backend: transformer_engine needs run.device: cuda"),
         ("llama", CUDA | {"learner": ENGINE}, "model.dtype: float32 on cuda needs learner.backend: torch"),
         ("llama", {"learner": {"overlap_param_gather": True}}, "needs learner.overlap_grad_reduce"),
-        ("deepseek_v3", {"learner": {"share_prefixes": True}}, "needs a model without latent attention"),
+        (
+            "deepseek_v3",
+            {"learner": {"share_prefixes": True}, "megatron": {"apply_rope_fusion": True}},
+            "learner.share_prefixes needs megatron.apply_rope_fusion: false",
+        ),
         ("llama", CUDA | {"optimizer": {"offload": True}}, "optimizer.offload needs"),
         (
             "mixtral",

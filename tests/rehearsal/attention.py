@@ -149,10 +149,14 @@ class _Scores:
         self.q = self.queries.unpack(call.q)
         self.k, self.v = (self.keys.unpack(x).repeat_interleave(self.group, 1) for x in (call.k, call.v))
         visible = self.keys.real[:, None, None, :].expand(-1, 1, self.q.shape[2], -1)
-        causal = {"NVTE_PADDING_MASK": False, "NVTE_PADDING_CAUSAL_MASK": True}[call.mask_type.name]
-        self.scores = (self.q @ self.k.mT * call.scale).where(
-            visible.tril() if causal else visible, -torch.inf
-        )
+        distance = torch.arange(self.q.shape[2])[:, None] - torch.arange(self.k.shape[2])  # [sq, skv]
+        if call.mask_type.name == "NVTE_PADDING_CAUSAL_BOTTOM_RIGHT_MASK":
+            earlier_keys = call.kv_bounds.diff() - call.q_bounds.diff()
+            assert call.bottom_right and earlier_keys.min() >= 0
+            visible = visible & (distance + earlier_keys[:, None, None, None] >= 0)
+        elif {"NVTE_PADDING_MASK": False, "NVTE_PADDING_CAUSAL_MASK": True}[call.mask_type.name]:
+            visible = visible & (distance >= 0)
+        self.scores = (self.q @ self.k.mT * call.scale).where(visible, -torch.inf)
 
 
 def fused_attn_fwd(*args: Any) -> list[Tensor]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from megarl.job.preflight import Job, check_job
+from megarl.learner.prefixes import shares_prefixes
 from megarl.planning.memory import RankMemory, learner_memory
 from megarl.records import Batch, Microbatch, Update
 from tests.rehearsal import read_back
@@ -63,24 +64,38 @@ def build_learner(job: Job, expert_load: float = 1.0) -> Any:
 
 
 def full_batch(job: Job, stage_layers: int, microbatches: int) -> Batch:
-    """Full micro-batches, in which every token carries loss. `stage_layers` counts those with a router."""
-    tokens, architecture = job.config.learner.max_tokens_per_microbatch, job.architecture
-    lengths = np.array([tokens // 2, tokens // 4, tokens // 4], np.int32)
+    """Full micro-batches, with a loss token for every row. `stage_layers` counts those with a router.
+
+    With shared prefixes half the rows are a prompt with seven responses, which fills attention's calls.
+    """
+    size, architecture = job.config.learner.max_tokens_per_microbatch, job.architecture
+    lengths, rows, loss_mask = (
+        np.array([size // 2, size // 4, size // 4], np.int32),
+        None,
+        np.ones(size, bool),
+    )
+    if shares_prefixes(job.config, architecture):
+        prompt, rest = np.split(np.arange(size, dtype=np.int32), 2)
+        paths = [np.append(prompt, response) for response in np.array_split(rest, 7)]
+        lengths, rows = np.array([len(path) for path in paths], np.int32), np.concatenate(paths)
+        loss_mask = np.diff(np.maximum.accumulate(rows), prepend=-1) > 0
+    tokens = len(loss_mask)
     integers, floats = np.zeros(tokens, np.int32), np.zeros(tokens, np.float32)
     route_type = np.min_scalar_type(architecture.num_experts - 1)
     microbatch = Microbatch(
         lengths=lengths,
         tokens=integers,
         targets=integers,
-        loss_mask=np.ones(tokens, bool),
+        loss_mask=loss_mask,
         logprobs=floats,
         advantages=floats,
         staleness=integers,
         routes=np.zeros((tokens, stage_layers, architecture.top_k), route_type),
         episode_tokens=lengths,
+        rows=rows,
     )
-    total = tokens * microbatches
-    return Batch([Update([microbatch] * microbatches, total, total, len(lengths) * microbatches)])
+    totals = tokens * microbatches, size * microbatches, len(lengths) * microbatches
+    return Batch([Update([microbatch] * microbatches, *totals)])
 
 
 def _two_steps(job: Job, stage: int, expert_load: float) -> RankTrace:

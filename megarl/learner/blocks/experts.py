@@ -7,6 +7,7 @@ from megatron.core.models.gpt.gpt_layer_specs import get_mlp_module_spec_for_bac
 from megatron.core.transformer import ModuleSpec
 
 from megarl.learner.blocks.builder import BlockBuilder
+from megarl.learner.grouped_experts import GroupedExperts
 from megarl.learner.layers import LayerParts
 from megarl.learner.router import Router
 from megarl.models.blocks.experts import Experts
@@ -46,4 +47,6 @@ class ExpertsBuilder(BlockBuilder[Experts]):
             balanced=self.config.algorithm.aux_loss_coef > 0,
             block_layers=[layer for layer, _ in self.architecture.blocks],
         )
+        if not self.uses_engine:
+            moe.keywords["submodules"].experts = GroupedExperts
         return parts.mlp_layer(parts.norm, moe, {})

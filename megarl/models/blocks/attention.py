@@ -11,6 +11,10 @@ from megarl.models.blocks.block import Block, causal_pairs, undivided
 from megarl.models.blocks.sizes import FLOAT32, CacheSize, Footprint, PassSizes, ServerRanks
 from megarl.models.tensors import TensorLayout, interleaved, whole
 
+# Two limits that keep the memory of megarl/learner/attention linear in a micro-batch's rows.
+TILE_ROWS = 128  # plain torch forms the scores of so many queries at a time
+KEY_COPIES_PER_ROW = 2  # one call of a variable-length kernel gets at most so many keys for each row
+
 
 @dataclass(frozen=True)
 class Attention(Block):
@@ -80,15 +84,37 @@ class Attention(Block):
 
 
 def attention_footprint(sizes: PassSizes, heads: int, query: float, key: float, others: float) -> Footprint:
-    """The footprint of any block around a fused attention kernel.
+    """The footprint of any block around the core attention.
 
-    `query` and `key` are the bytes of the kernel's operands, and `others` those of all else that is kept.
+    `query` and `key` are the bytes of the core's operands, and `others` those of all else that is kept.
     """
     operands = 2 * query + 2 * key  # queries, keys, values and output, which each get a gradient
     log_sums = sizes.own_tokens * heads * FLOAT32
-    # A ring sends and receives keys, values and their gradients, sums the queries' gradients in a
-    # buffer, and copies out the halves of sequences that a step works on.
-    ring = 8 * key + 2 * query if sizes.config.parallel.cp > 1 else 0
+    core = _core_footprint(sizes, heads, query, key)
     # The projections' backward passes gather their input, and form its gradient before scattering it.
-    transient = max(operands + ring, 2 * sizes.gathered) + sizes.hidden
-    return Footprint(2 * sizes.hidden + operands + others + log_sums, transient)
+    transient = max(operands + core.transient, 2 * sizes.gathered) + sizes.hidden
+    return Footprint(2 * sizes.hidden + operands + others + log_sums + core.kept, transient)
+
+
+def _core_footprint(sizes: PassSizes, heads: int, query: float, key: float) -> Footprint:
+    """What the core attention needs beyond its operands, its output and their gradients."""
+    config, cp = sizes.config, sizes.config.parallel.cp
+    plain_torch = config.learner.backend == "torch"
+    if not sizes.shared and not plain_torch:
+        # A ring sends and receives keys, values and their gradients, sums the queries' gradients in a
+        # buffer, and copies out the halves of sequences that a step works on.
+        return Footprint(0, 8 * key + 2 * query if cp > 1 else 0)
+    all_keys, widened = cp * key, FLOAT32 / sizes.width  # keys and values are gathered from all CP ranks
+    gathered = 2 * (all_keys - key)
+    if plain_torch and (config.run.device == "cpu" or sizes.width == FLOAT32):
+        # A tile's weights and their gradients, and in float32 its keys and values, the sums of their
+        # gradients and its share of one of those.
+        scores = heads * TILE_ROWS * cp * sizes.own_tokens * FLOAT32
+        return Footprint(gathered, 4 * scores + 5 * widened * all_keys)
+    if not sizes.shared and cp == 1:
+        return Footprint(0, 0)
+    # A call's copies of keys and values, and their gradients, each of which is then summed in float32.
+    copies = KEY_COPIES_PER_ROW * all_keys
+    summing = copies + widened * (copies + all_keys) + all_keys
+    # The calls' outputs are kept both apart and joined.
+    return Footprint(gathered + query, gathered + max(4 * copies, copies + summing))

@@ -100,11 +100,17 @@ class Experts(Block):
             shared += sizes.gathered  # it then gathers its input early, and keeps that
         balance = 2 * scores if config.algorithm.aux_loss_coef else 0
         kept = 2 * hidden + scores + balance + shared + received + 3 * inner
+        backward = 2 * inner + hidden
+        if config.learner.backend == "torch":
+            # It keeps each step of the activation, and forms all its experts' weight gradients at once.
+            kept += 2 * inner
+            matrices = self.count / ep * 2 * self.width / etp * sizes.hidden_size * sizes.width
+            backward += matrices + received
         # When the experts' output has been put back in order, the tokens as sent and as received still live.
         forward = sent * (2 if ep > 1 else 1) + 2 * received + scores + (hidden if shared else 0)
         if etp > 1:  # the output is then summed over those ranks in float32
             forward += (received + sent) / sizes.width * FLOAT32
-        return Footprint(kept, max(forward, 2 * inner + hidden))
+        return Footprint(kept, max(forward, backward))
 
     def workspace(self, sizes: PassSizes) -> float:
         # The dispatcher keeps its last permutation, in 32-bit indices.

@@ -17,7 +17,6 @@ from megarl.models.tensors import TensorLayout, whole
 class LatentAttention(Block):
     """DeepSeek's multi-head latent attention (MLA), which expands keys and values from a low-rank latent."""
 
-    unshareable = "latent attention"
     latent = True
 
     heads: int

@@ -27,6 +27,7 @@ class PassSizes:
     config: Config
     hidden_size: int
     width: int  # the bytes in one value of `model.dtype`
+    shared: bool  # prefixes are shared, so the tokens are the rows of a prefix tree
 
     @property
     def tokens(self) -> float:
