@@ -2,19 +2,22 @@
 
 import json
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from megarl.errors import MegarlError, abbreviate
 from megarl.models import Architecture, TensorLayout
+from megarl.models.boxes import Box
 from megarl.weights.formats import safetensors, torch_dist
 from megarl.weights.formats.chunks import FLOATS, FP8, StoredTensor
+from megarl.weights.formats.mxfp4 import Mxfp4Tensor, take_mxfp4
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _MODEL_KEYS = ("embedding.", "decoder.", "output_layer.", torch_dist.UNTRAINED)
 _PADDED_KEYS = ("embedding.word_embeddings.weight", "output_layer.weight")
 _SCALE = "_scale_inv"
+_SUPPORTED = "the only quantisation supported is block-wise FP8 or MXFP4"
 
 
 @dataclass
@@ -22,12 +25,12 @@ class Catalog:
     """The table of contents of a model's folder. It comes from headers alone, so it needs no torch.
 
     A stored name is a tensor's key in the files. It differs from the Hugging Face name where the files fuse
-    several weights into one tensor, as Megatron's do.
+    several weights into one tensor, or split one among several, as Megatron's do.
     """
 
     megatron: bool  # a torch_dist checkpoint; otherwise safetensors
     tensors: dict[str, StoredTensor]  # by stored name
-    places: dict[str, str] = field(default_factory=dict)  # Hugging Face name -> stored name
+    places: dict[str, tuple[str, ...]] = field(default_factory=dict)  # Hugging Face name -> stored names
     # The shapes of tensors that megarl carries but does not train, by Hugging Face name.
     untrained: dict[str, tuple[int, ...]] = field(default_factory=dict)
     # By stored name, how a tensor is put together, unless it is one whole weight.
@@ -35,6 +38,7 @@ class Catalog:
     scales: dict[str, StoredTensor] = field(default_factory=dict)  # of FP8 tensors, by stored name
     block: tuple[int, ...] = ()  # the shape of a block of FP8 elements that share a scale
     dequantised: str = "bfloat16"  # the type that FP8 tensors stand for
+    mxfp4: dict[str, Mxfp4Tensor] = field(default_factory=dict)  # by the name under which `tensors` lists it
 
 
 def read_catalog(folder: Path, architecture: Architecture) -> Catalog:
@@ -43,12 +47,14 @@ def read_catalog(folder: Path, architecture: Architecture) -> Catalog:
         catalog = Catalog(True, torch_dist.read_tensors(folder, _MODEL_KEYS))
     else:
         catalog = Catalog(False, safetensors.read_tensors(folder))
-        if architecture.tied and EMBEDDING not in catalog.tensors and HEAD in catalog.tensors:
+        head, embedding = architecture.names.head, architecture.names.embedding
+        if architecture.tied and embedding not in catalog.tensors and head in catalog.tensors:
             # Of two tied tensors, safetensors' `save_model` keeps the one whose name sorts first.
-            catalog.tensors[EMBEDDING] = catalog.tensors.pop(HEAD)
+            catalog.tensors[embedding] = catalog.tensors.pop(head)
         _separate_scales(catalog, folder)
-    unknown = [key for key in catalog.tensors if not _place(catalog, key, architecture)]
-    missing = [name for name in architecture.hf_shapes if name not in catalog.places]
+    found: Counter[str] = Counter()  # elements, by Hugging Face name
+    unknown = [key for key in catalog.tensors if not _place(catalog, key, architecture, found)]
+    missing = _missing(catalog, architecture, found)
     problems = [f"lacks {abbreviate(missing)}"] if missing else []
     if unknown:
         problems.append(f"holds {abbreviate(unknown)}, for which its config.json has no place")
@@ -57,28 +63,42 @@ def read_catalog(folder: Path, architecture: Architecture) -> Catalog:
     return catalog
 
 
-def _place(catalog: Catalog, key: str, architecture: Architecture) -> bool:
-    """Record which weights a stored tensor holds. False if the architecture has no place for it."""
+def _place(catalog: Catalog, key: str, architecture: Architecture, found: Counter[str]) -> bool:
+    """Record what a stored tensor holds, and count its elements. False if the model has no place for it."""
     tensor = catalog.tensors[key]
     untrained = key.startswith(torch_dist.UNTRAINED) if catalog.megatron else architecture.ignored(key)
     layouts = architecture.megatron_tensors if catalog.megatron else architecture.spellings
     if layout := layouts.get(key):
         _check(key, tensor, layout.shape, catalog)
         catalog.layouts[key] = layout
-        names = {part.box.name for part in layout.parts}
+        boxes = [part.box for part in layout.parts]
     elif not catalog.megatron and key in architecture.hf_shapes:
         _check(key, tensor, architecture.hf_shapes[key], catalog)
-        names = {key}
+        boxes = [Box.whole(key, tensor.shape)]
     elif untrained:
         name = key.removeprefix(torch_dist.UNTRAINED)
-        names = {name}
+        boxes = [Box.whole(name, tensor.shape)]
         catalog.untrained[name] = tensor.shape
     else:
         return False
-    for name in names:
-        if catalog.places.setdefault(name, key) != key:
-            raise MegarlError(f"{tensor.chunks[0].file}: {key} and {catalog.places[name]} both hold {name}")
+    for name in {box.name for box in boxes}:
+        catalog.places[name] = (*catalog.places.get(name, ()), key)
+    for box in boxes:
+        found[box.name] += box.numel
     return True
+
+
+def _missing(catalog: Catalog, architecture: Architecture, found: Counter[str]) -> list[str]:
+    """The weights that the files lack, in whole or in part. Raises if they hold one twice."""
+    missing = []
+    for name, shape in architecture.hf_shapes.items():
+        if found[name] > math.prod(shape):
+            # A tensor under the weight's own name holds all of it, and so repeats any other.
+            first, *_, last = sorted(catalog.places[name], key=name.__ne__)
+            raise MegarlError(f"{catalog.tensors[last].chunks[0].file}: {last} and {first} both hold {name}")
+        if found[name] < math.prod(shape):
+            missing.append(f"part of {name}" if found[name] else name)
+    return missing
 
 
 def _check(key: str, tensor: StoredTensor, shape: tuple[int, ...], catalog: Catalog) -> None:
@@ -90,20 +110,27 @@ def _check(key: str, tensor: StoredTensor, shape: tuple[int, ...], catalog: Cata
             f"{where} has the shape {list(tensor.shape)}, but config.json makes it {list(shape)}"
         )
     if tensor.dtype not in FLOATS and key not in catalog.scales:
-        raise MegarlError(f"{where} is {tensor.dtype}; the only quantisation supported is block-wise FP8")
+        raise MegarlError(f"{where} is {tensor.dtype}; {_SUPPORTED}")
 
 
 def fp8_block(folder: Path, *, required: bool = False) -> tuple[int, ...]:
-    """The shape of an FP8 block, or () if config.json names no quantisation. Any other kind is refused."""
+    """The shape of an FP8 block, or () if config.json names MXFP4 or no quantisation. Others are refused."""
     settings = _read_config(folder).get("quantization_config") or {}
+    if not required and (not settings or _method(folder) == "mxfp4"):
+        return ()
     block = settings.get("weight_block_size") if isinstance(settings, dict) else None
     valid = isinstance(block, list) and len(block) == 2 and all(type(n) is int and n > 0 for n in block)
-    if (settings or required) and not (valid and settings.get("quant_method") == "fp8"):
+    if not valid or _method(folder) != "fp8":
         raise MegarlError(
             f"{folder} is quantised, and its config.json does not describe block-wise FP8 "
-            "(`quant_method: fp8` with `weight_block_size`), the only quantisation supported"
+            f"(`quant_method: fp8` with `weight_block_size`); {_SUPPORTED}"
         )
     return tuple(block or ())
+
+
+def _method(folder: Path) -> object:
+    settings = _read_config(folder).get("quantization_config")
+    return settings.get("quant_method") if isinstance(settings, dict) else None
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
@@ -112,11 +139,13 @@ def _read_config(folder: Path) -> dict[str, Any]:
 
 
 def _separate_scales(catalog: Catalog, folder: Path) -> None:
-    """Move the scales of FP8 tensors from `catalog.tensors` to `catalog.scales`.
+    """Move the scales of quantised tensors out of `catalog.tensors`.
 
-    This is DeepSeek's format: beside an FP8 `weight`, `weight_scale_inv` has a factor for each block of it.
+    FP8 is in DeepSeek's format: beside a `weight`, `weight_scale_inv` has a factor for each block of it.
     """
     config = _read_config(folder)
+    config = (config.get("text_config") or {}) | config
+    catalog.mxfp4 = take_mxfp4(catalog.tensors) if _method(folder) == "mxfp4" else {}
     quantised = [key for key, tensor in catalog.tensors.items() if tensor.dtype == FP8]
     catalog.block = fp8_block(folder, required=bool(quantised))
     if (named := config.get("dtype") or config.get("torch_dtype")) in FLOATS:

@@ -18,7 +18,6 @@ from megarl.models import Architecture
 from megarl.models.assets import copy_assets
 from megarl.models.boxes import Box, Shard
 from megarl.storage.atomic import write_atomically
-from megarl.weights.catalog import HEAD
 from megarl.weights.flat import raw_bytes
 from megarl.weights.formats import safetensors
 from megarl.weights.formats.safetensors import BUCKETS_PER_FILE, ITEMSIZE, TensorSpec
@@ -41,13 +40,14 @@ def export_model(
 ) -> None:
     """Write the ranks' shards to `dest` as a model that transformers loads. Collective.
 
-    The folder `source` gives the config, the tokenizer and any layers that are not trained.
+    The folder `source` gives the config, the tokenizer and any tensors that are not trained.
     """
     ranks = Peers(group)
     inventory = Inventory.collect(ranks, architecture, shards)
     dest = dest.resolve()  # it may be a link to a larger disk
     draft = dest.with_name(f"{dest.name}.partial")
-    stored = StoredWeights(source, architecture) if architecture.mtp_layers else None
+    carries = architecture.mtp_layers or architecture.carried
+    stored = StoredWeights(source, architecture) if carries else None
     FolderWriter(ranks, inventory, bucket_bytes, untrained=stored).write(source, draft, shards, durable=True)
     _write_on_rank0(ranks, dest, lambda: _replace(dest, draft))
 
@@ -71,15 +71,14 @@ class FolderWriter:
         """Plan the files.
 
         `copies` maps further names to the learner's tensors that are also written under them. `untrained`
-        supplies the tensors that the learner does not hold, such as layers for multi-token prediction.
+        supplies the tensors that the learner does not hold, such as a vision tower.
         """
         self._ranks, self._inventory, self._bucket_bytes = ranks, inventory, bucket_bytes
         self._copies, self._untrained = copies, untrained
         entries = list(inventory.tensors.values())
         entries += [inventory.tensors[original]._replace(name=name) for name, original in copies.items()]
         if untrained:
-            # The source's tied LM head is left out, as it is a copy of the embedding before training.
-            carried = {name: shape for name, shape in untrained.catalog.untrained.items() if name != HEAD}
+            carried = untrained.carried
             entries += [TensorSpec(name, untrained.dtype(name), shape) for name, shape in carried.items()]
         self._files = safetensors.lay_out(entries, BUCKETS_PER_FILE * bucket_bytes)
         self._mine = list(self._files)[ranks.rank :: ranks.size]

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from megarl.cluster.peers import Peers
 from megarl.models import Architecture
 from megarl.models.boxes import Box, Shard
-from megarl.weights.catalog import EMBEDDING
 from megarl.weights.flat import dtype_name
 from megarl.weights.formats.safetensors import TensorSpec
 from megarl.weights.plan import Holdings
@@ -17,7 +16,7 @@ class Inventory:
     """Which rank holds which boxes, and the tensors that they add up to."""
 
     holdings: Holdings
-    tensors: dict[str, TensorSpec]
+    tensors: dict[str, TensorSpec]  # in the order of the model, so the embedding is first
 
     @classmethod
     def collect(cls, ranks: Peers, architecture: Architecture, shards: Sequence[Shard]) -> "Inventory":
@@ -37,4 +36,4 @@ class Inventory:
     @property
     def dtype(self) -> str:
         """The model's main dtype. A few tensors, such as a router's bias, may be wider."""
-        return self.tensors[EMBEDDING].dtype
+        return next(iter(self.tensors.values())).dtype

@@ -22,6 +22,8 @@ from megarl.weights.sync import receiver, wire
 from megarl.weights.sync.flags import LOADER
 from tests.weights import fake_nccl
 
+ROUNDED, NEGATED = "model.norm.weight", "model.layers.1.post_attention_layernorm.weight"
+
 
 @dataclass(frozen=True)
 class StandInSpec:
@@ -134,3 +136,19 @@ def freezes_in_transfer():
 
 def dies_in_broadcast():
     Routes.update_weights_from_distributed = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+
+
+def holds_other_values():
+    """The last norm is held in float16, and the one before it negated, as SGLang holds -exp(A_log)."""
+    build, load = TransposedModel.__init__, TransposedModel.load_weights
+
+    def build_narrower(model, shapes, device):
+        build(model, shapes, device)
+        model.by_name[ROUNDED].data = model.by_name[ROUNDED].data.half()
+
+    def load_and_negate(model, named_tensors):
+        load(model, named_tensors := list(named_tensors))
+        if NEGATED in dict(named_tensors):
+            model.by_name[NEGATED].data.copy_(-model.by_name[NEGATED])
+
+    TransposedModel.__init__, TransposedModel.load_weights = build_narrower, load_and_negate

@@ -24,7 +24,7 @@ from megarl.weights.sync import sharded
 from megarl.weights.sync.link import Link, LinkError
 from megarl.weights.sync.weight_sync import WeightSync
 from tests.weights import fake_nccl
-from tests.weights.stand_in_server import StandInSpec, digest
+from tests.weights.stand_in_server import NEGATED, ROUNDED, StandInSpec, digest
 from tests.weights.sync_processes import run_sync
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "head_dim": 64}
@@ -139,6 +139,26 @@ def test_a_rank_syncs_two_servers_over_nccl(folder, device, sync):
     need_gpus(device, 2)
     machine = Machine(device, "nccl")
     check_three_versions(1, [machine.server(gpu=1), machine.server(gpu=1)], folder, machine, sync)
+
+
+def two_versions_into_other_values(folder, endpoints, sync):
+    learner = TinyLearner(folder, Machine("cpu", "gloo"), **sync)
+    for version in range(2):
+        learner.change(0.02)
+        learner.weights[ROUNDED][0] = 1e-9  # float16 cannot hold it
+        assert learner.weight_sync.sync_weights(version, endpoints).failed == {}
+        held = learner.weights | {
+            ROUNDED: learner.weights[ROUNDED].half(),
+            NEGATED: -learner.weights[NEGATED],
+        }
+        assert AdminClient(endpoints[0], 60).weight_checksums() == [{k: digest(x) for k, x in held.items()}]
+    learner.weight_sync.close()
+
+
+@pytest.mark.parametrize("sync", ["delta", "broadcast"])
+def test_a_server_may_transform_a_tensor_or_hold_it_in_a_type_of_its_own(folder, sync):
+    server = StandInSpec("cpu", "holds_other_values")
+    run_sync(1, [server], folder, two_versions_into_other_values, SYNCS[sync])
 
 
 def sync_servers_apart(folder, endpoints):

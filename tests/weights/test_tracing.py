@@ -59,6 +59,31 @@ def test_a_tensor_from_whose_parameter_something_is_derived_is_replayed():
     assert ([need.box for need in result.needs], result.derived) == ([Box("a", (0, 0), (2, 6))], ["a"])
 
 
+TRANSFORMS = {
+    "copied back": lambda weight: weight.data.copy_(-weight.exp()),
+    "in place": lambda weight: weight.data.add_(1),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+def test_a_tensor_whose_parameter_is_transformed_is_kept_apart_for_deltas(transform):
+    result = traced((2, 6), lambda model, a, b: transform(model.weight.data.copy_(a[:2])))
+    assert [(need.box, need.parameter) for need in result.needs] == [(Box.whole("a", (4, 6)), None)]
+    assert (result.derived, result.uncovered) == (["a"], [])
+
+
+def test_parameters_that_view_one_buffer_are_told_apart():
+    def load(model, a, b):
+        model.weight.data.copy_(a)
+        model.second.data[:1].copy_(b[0, :1])
+
+    model, fused = Model((4, 6), load), torch.zeros(6, 6)
+    model.weight.data, model.second = fused[:4], torch.nn.Parameter(fused[4:], requires_grad=False)
+    result = trace(model, [TensorSpec(name, "float32", size) for name, size in SHAPES.items()])
+    assert [(need.parameter, need.offset) for need in result.needs] == [("weight", 0), ("second", 0)]
+    assert result.uncovered == ["second"]
+
+
 def test_a_partly_written_parameter_is_uncovered_unless_the_rest_is_padding():
     def padded(model, a, b):
         model.weight.data[:4].copy_(a)

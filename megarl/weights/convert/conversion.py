@@ -7,14 +7,14 @@ takes an unfinished folder for a model.
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
 from rich.progress import Progress
 
 from megarl.errors import MegarlError, abbreviate
-from megarl.models import read_architecture
+from megarl.models import Architecture, read_architecture
 from megarl.models.assets import CONFIG, copy_assets
 from megarl.models.boxes import Box
 from megarl.storage.atomic import UNFINISHED, atomic_file, remove_drafts, write_atomically
@@ -50,7 +50,8 @@ class Conversion:
         self._weights = weights = StoredWeights(source, architecture)
         dtypes = {name: weights.dtype(name) for name in weights.shapes}
         if dtype:
-            dtypes |= {name: dtype for name in dtypes if dtypes[name] in FLOATS and not _needs_float32(name)}
+            kept = _keep_their_precision(dtypes, architecture)
+            dtypes |= {name: dtype for name in dtypes if dtypes[name] in FLOATS and name not in kept}
         self._files: OutputFiles = (
             HuggingFaceFiles(weights, dtypes, bucket_bytes)
             if weights.catalog.megatron
@@ -143,10 +144,12 @@ class Conversion:
         lines = [f"{self._dest} is {self._files.kind} of {size / 1e6:,.1f} MB."]
         if catalog.scales:
             lines.append(f"Dequantised {len(catalog.scales)} tensors from FP8.")
+        if catalog.mxfp4:
+            lines.append(f"Dequantised {len(catalog.mxfp4)} tensors from MXFP4.")
         if catalog.untrained:
             names = abbreviate(sorted(catalog.untrained))
             lines.append(f"Carried along, though megarl does not train them: {names} (see {CONVERSION}).")
-        extra_layer = f"model.layers.{self._architecture.num_layers}."
+        extra_layer = self._architecture.names.layer(self._architecture.num_layers)
         holds_extra_layer = any(name.startswith(extra_layer) for name in catalog.untrained)
         if self._architecture.mtp_layers and not holds_extra_layer:
             lines.append(f"{CONFIG} names layers for multi-token prediction, which the source does not hold.")
@@ -155,12 +158,14 @@ class Conversion:
         return lines
 
 
-def _needs_float32(name: str) -> bool:
-    """Whether a tensor must keep its stored precision whatever dtype is asked for.
+def _keep_their_precision(names: Iterable[str], architecture: Architecture) -> set[str]:
+    """The tensors that keep their stored type whatever dtype is asked for.
 
-    This goes by name and not by the architecture's tables, since untrained layers have such tensors too.
+    Untrained layers have such tensors too, and no layouts, so theirs are known by name.
     """
-    return name.endswith(("e_score_correction_bias", "inv_freq"))
+    layouts = (layout for layout in architecture.megatron_tensors.values() if layout.float32)
+    trained = {part.box.name for layout in layouts for part in layout.parts}
+    return trained | {name for name in names if name.endswith(("e_score_correction_bias", "inv_freq"))}
 
 
 def _compare(source: StoredWeights, result: StoredWeights, bucket_bytes: int) -> Iterator[int]:

@@ -4,6 +4,7 @@ import functools
 import io
 import json
 import pickle
+import re
 import zlib
 from collections.abc import Iterator
 from typing import BinaryIO, cast
@@ -22,6 +23,8 @@ from megarl.weights.plan import buckets, split
 from megarl.weights.stored import StoredWeights
 
 _OBJECTS = "objects.distcp"
+_EXPERTS = ".experts."  # in the key of a stack of experts
+_SECTION = re.compile(r"(weight|bias)\.\w+$")  # ends a key such as in_proj.weight.query
 
 
 class MegatronFiles:
@@ -96,8 +99,8 @@ class MegatronFiles:
         """
         yield "output_layer._extra_state/shard_0_1"
         for key, layout in self._layouts.items():
-            module = key.rpartition(".")[0]
-            count = layout.shape[0] if len(layout.shape) == 3 else 1
+            module = _SECTION.sub(r"\1", key).rpartition(".")[0]
+            count = layout.shape[0] if _EXPERTS in key else 1
             yield from (f"{module}._extra_state/shard_{expert}_{count}" for expert in range(count))
             if module.endswith(".linear_proj"):
                 yield f"{module.removesuffix('linear_proj')}core_attention._extra_state/shard_0_1"
@@ -109,7 +112,7 @@ class MegatronFiles:
 def _chunks(entry: TensorSpec, bucket_bytes: int) -> Iterator[Box]:
     """Cut a tensor into chunks. Megatron reads all of a chunk to use any of it, so experts share none."""
     whole, limit = Box.whole(entry.name, entry.shape), bucket_bytes // ITEMSIZE[entry.dtype]
-    if len(entry.shape) == 3:  # [experts, rows, columns]
+    if _EXPERTS in entry.name and len(entry.shape) == 3:  # [experts, rows, columns]
         limit = min(limit, entry.shape[1] * entry.shape[2])
     return split(whole, limit)
 

@@ -76,7 +76,7 @@ type ReceiverCommand = TraceCommand | UpdateCommand
 type ReceiverReply = TraceReply | UpdateReply | ErrorReply | RefusalReply
 
 # The keys of the store that learner rank 0 hosts for each server.
-TENSORS_KEY = "tensors"  # from the learner: every tensor's name, dtype and shape
+TENSORS_KEY = "tensors"  # from the learner: every tensor's name, dtype and shape, the embedding first
 
 
 def schedule_key(rank: int) -> str:

@@ -17,7 +17,6 @@ from megarl.cluster import nccl
 from megarl.config.sync import LinkKind
 from megarl.errors import abbreviate
 from megarl.models.boxes import Box, Shard
-from megarl.weights.catalog import EMBEDDING, HEAD
 from megarl.weights.flat import dtype_name
 from megarl.weights.formats.safetensors import TensorSpec
 from megarl.weights.plan import buckets
@@ -41,6 +40,7 @@ from megarl.weights.sync.protocol import (
 from megarl.weights.sync.tracing import LoaderTrace, Need, trace
 from megarl.weights.sync.wire import one_thread, receive_all
 
+_HEAD = "lm_head.weight"  # to SGLang's loaders, in every family
 _log = logging.getLogger(__name__)
 _receiver: "_Receiver | None" = None
 
@@ -113,21 +113,22 @@ class _Receiver:
             )
         self._tensors = {fields[0]: TensorSpec(*fields) for fields in decode(self._store.get(TENSORS_KEY))}
         self._trace = trace(model, self._tensors.values())
-        tied = HEAD not in self._tensors
+        embedding, tied = next(iter(self._tensors.values())), _HEAD not in self._tensors
         if tied and self._trace.uncovered:  # some of SGLang's models keep an LM head even if it is tied
-            self._tensors[HEAD] = self._tensors[EMBEDDING]._replace(name=HEAD)
+            self._tensors[_HEAD] = embedding._replace(name=_HEAD)
             self._trace = trace(model, self._tensors.values())
         if uncovered := self._trace.uncovered:
             return RefusalReply(refusal=f"none of the learner's tensors fills all of {abbreviate(uncovered)}")
-        for box, parameter, *_ in self._trace.needs:
-            sent = getattr(torch, self._tensors[box.name].dtype)
-            held = parameters[parameter].dtype if parameter else sent
-            if torch.promote_types(sent, held) != held:  # the server would round the weights
-                types = f"in {dtype_name(held)}, and the learner in {dtype_name(sent)}"
-                return RefusalReply(refusal=f"it holds {box.name} {types}; its --dtype must be model.dtype")
+        for name, held in self._trace.rounded.items():
+            # SGLang fixes the type of a few parameters, such as attention sinks, whatever its --dtype. Those
+            # may round, but not the model as a whole, nor a tensor that the learner keeps wider on purpose.
+            sent = self._tensors[name].dtype
+            if embedding.name in self._trace.rounded or sent != embedding.dtype:
+                types = f"in {dtype_name(held)}, and the learner in {sent}"
+                return RefusalReply(refusal=f"it holds {name} {types}; its --dtype must be model.dtype")
         boxes = [need.box for need in self._trace.needs]
         return TraceReply(
-            needs=[box._replace(name=EMBEDDING) if tied and box.name == HEAD else box for box in boxes],
+            needs=[box._replace(name=embedding.name) if tied and box.name == _HEAD else box for box in boxes],
             device=device,
             backend=nccl.identity() if self._kind == "nccl" else None,
             cumem=os.environ.get("NCCL_CUMEM_ENABLE", "1"),

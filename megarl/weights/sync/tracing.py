@@ -13,11 +13,14 @@ Take rank 1 of 2, which loads an 8 x 4 `up_proj` into the lower half of its fuse
     gate_up_proj.data[4:8].copy_(w)             Need(rows 4-7, "gate_up_proj", offset=16, stride=(4, 1))
 
 Later syncs receive that box straight into that view. If the loader does arithmetic on a tensor, its boxes
-cannot be followed. The rank then needs all of it, and passes it through `load_weights` in every sync.
+cannot be followed. The rank then needs all of it, and passes it through `load_weights` in every sync. The
+same goes for a tensor whose parameter ends up holding other values, such as -exp(A_log) or rounded ones: a
+delta must be applied to the very values that were last sent.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +29,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from megarl.models.boxes import Box
 from megarl.weights.formats.safetensors import TensorSpec
+from megarl.weights.sync.traced import Traced, follow
 
 aten = torch.ops.aten
 
@@ -46,6 +50,7 @@ class LoaderTrace:
     needs: list[Need]
     derived: list[str]  # tensors that must also pass through `load_weights`, which derives things from them
     uncovered: list[str]  # parameters that the loader leaves unwritten, in whole or in part
+    rounded: dict[str, torch.dtype] = field(default_factory=dict)  # tensors that it casts to a narrower type
 
 
 def trace(model: Any, tensors: Iterable[TensorSpec]) -> LoaderTrace:
@@ -59,11 +64,15 @@ def trace(model: Any, tensors: Iterable[TensorSpec]) -> LoaderTrace:
     # SGLang marks the modules that must never be written to behind the loader's back.
     guarded = any(getattr(module, "_direct_weight_update_error", None) for module in model.modules())
     derived = {need.box.name for need in tracer.needs if guarded or need.parameter in tracer.read}
-    needs = [need for need in dict.fromkeys(tracer.needs) if need.box.name not in tracer.opaque]
-    needs += [Need(Box.whole(name, tuple(whole[name].shape)), None) for name in sorted(tracer.opaque)]
+    transformed = tracer.read & tracer.overwritten
+    opaque = tracer.opaque | tracer.rounded.keys()
+    opaque |= {need.box.name for need in tracer.needs if need.parameter in transformed}
+    needs = [need for need in dict.fromkeys(tracer.needs) if need.box.name not in opaque]
+    needs += [Need(Box.whole(name, tuple(whole[name].shape)), None) for name in sorted(opaque)]
     parameters = tracer.parameters.items()
     uncovered = [name for name, value in parameters if sum(tracer.written[name].values()) < value.numel()]
-    return LoaderTrace(needs, [name for name in whole if name in derived or name in tracer.opaque], uncovered)
+    replayed = [name for name in whole if name in derived or name in opaque]
+    return LoaderTrace(needs, replayed, uncovered, tracer.rounded)
 
 
 class _Tracer(TorchDispatchMode):
@@ -77,19 +86,27 @@ class _Tracer(TorchDispatchMode):
         self.written: dict[str, dict[object, int]] = {name: {} for name in self.parameters}
         self.read: set[str] = set()  # parameters from which the loader computed something
         self.opaque: set[str] = set()  # checkpoint tensors whose boxes could not be followed
-        self._owners = {value.untyped_storage().data_ptr(): name for name, value in self.parameters.items()}
+        self.overwritten: set[str] = set()  # parameters into which it wrote what it had computed
+        self.rounded: dict[str, torch.dtype] = {}
+        # By storage, its parameters' bytes. It has several if SGLang has fused them for one kernel.
+        self._spans: dict[int, dict[str, range]] = defaultdict(dict)
+        for name, value in self.parameters.items():
+            self._spans[value.untyped_storage().data_ptr()][name] = _span(value)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs, op = kwargs or {}, func.overloadpacket
         inputs = tree_leaves((args, kwargs))
-        target = self._owner(args[0]) if op in (aten.copy_, aten.fill_, aten.zero_) else None
-        if target:  # the parameter that this operator writes
+        owners = self._owners(args[0]) if op in (aten.copy_, aten.fill_, aten.zero_) else []
+        target = owners[0] if owners else None  # the parameter that this operator writes
+        if target:
             self.written[target][args[0].storage_offset(), args[0].shape] = args[0].numel()
         if not func.is_view and not op.__name__.endswith("_like"):
             operands = inputs[1:] if target else inputs
-            self.read.update(owner for x in operands if (owner := self._owner(x)))
+            self.read.update(owner for x in operands for owner in self._owners(x))
         names = {patch.box.name for x in inputs if isinstance(x, Traced) for patch in x.patches}
         if not any(isinstance(x, Traced) for x in inputs):
+            if func._schema.is_mutable and op not in (aten.fill_, aten.zero_):  # those two write padding
+                self.overwritten.update(self._owners(kwargs.get("out", args[0])))
             return func(*args, **kwargs)
         if target and op is aten.copy_ and args[0].shape == args[1].shape:
             self._record(target, args[0], args[1])
@@ -104,18 +121,19 @@ class _Tracer(TorchDispatchMode):
         )
         result = func(*blanks, **(kwargs | {"device": "meta"} if "device" in kwargs else kwargs))
         outputs = tree_leaves(result)
-        if (patches := _follow(func, args, outputs)) is None:
+        if (patches := follow(func, args, outputs)) is None:
             self.opaque |= names
         each = iter(patches or [[] for _ in outputs])
         return tree_map_only(torch.Tensor, lambda x: Traced(x.shape, x.dtype, next(each)), result)
 
-    def _owner(self, x: object) -> str | None:
-        """The name of the parameter whose memory `x` views, if there is one."""
-        if isinstance(x, torch.Tensor) and not isinstance(x, Traced):
-            return self._owners.get(x.untyped_storage().data_ptr())
-        return None
+    def _owners(self, x: object) -> list[str]:
+        """The names of the parameters whose memory `x` views."""
+        if not isinstance(x, torch.Tensor) or isinstance(x, Traced) or not x.numel():
+            return []
+        span, spans = _span(x), self._spans.get(x.untyped_storage().data_ptr(), {})
+        return [name for name, own in spans.items() if span.start < own.stop and own.start < span.stop]
 
-    def _record(self, parameter: str, view: torch.Tensor, source: "Traced") -> None:
+    def _record(self, parameter: str, view: torch.Tensor, source: Traced) -> None:
         """Note a need for each box of `source`, which the loader copies into `view` of a parameter."""
         origin = int(view.storage_offset() - self.parameters[parameter].storage_offset())
         for box, axes, at in source.patches:
@@ -123,103 +141,12 @@ class _Tracer(TorchDispatchMode):
             steps = dict(zip(axes, view.stride(), strict=True))
             stride = tuple(steps.get(axis, 1) for axis in range(len(box.shape)))
             self.needs.append(Need(box, parameter, offset, stride))
+            if torch.promote_types(source.dtype, view.dtype) != view.dtype:
+                self.rounded[box.name] = view.dtype
 
 
-class Patch(NamedTuple):
-    """A box of the checkpoint, and where it lies within a traced tensor."""
-
-    box: Box
-    axes: tuple[int, ...]  # for each dimension of the traced tensor, the box's axis that runs along it
-    at: tuple[int, ...]  # the index in the traced tensor at which the box begins
-
-
-class Traced(torch.Tensor):
-    """A tensor without data that knows which boxes of the checkpoint it is made of.
-
-    It claims to be on the meta device, which keeps SGLang's loaders on the calling thread, where the tracer
-    sees them.
-    """
-
-    patches: list[Patch]
-
-    @staticmethod
-    def __new__(cls, shape: Sequence[int], dtype: torch.dtype, patches: list[Patch]) -> "Traced":
-        self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("meta"))
-        self.patches = patches
-        return self
-
-    @classmethod
-    def whole(cls, name: str, shape: Sequence[int], dtype: torch.dtype) -> "Traced":
-        box = Box.whole(name, tuple(shape))
-        return cls(shape, dtype, [Patch(box, tuple(range(len(shape))), box.start)])
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, *_: object, **__: object) -> None:  # type: ignore[override]
-        raise RuntimeError(f"{func} was called on a traced tensor outside the tracing thread")
-
-
-def _follow(func: Any, args: Sequence[Any], outputs: list[torch.Tensor]) -> list[list[Patch]] | None:
-    """Carry patches through one operator. Returns each output's, or None if it does more than move boxes."""
-    op, x = func.overloadpacket, args[0]
-
-    def dim(position: int) -> int:
-        """The argument at `position`, which names a dimension, with its default and sign resolved."""
-        ndim = outputs[0].ndim if op is aten.cat else x.ndim
-        return (args[position] if len(args) > position else 0) % ndim
-
-    if op is aten.cat and all(isinstance(part, Traced) for part in x):
-        return [_joined(x, dim(1))]
-    if not isinstance(x, Traced):
-        return None
-    if op in (aten.clone, aten.detach, aten.alias) or (op is aten._to_copy and outputs[0].dtype == x.dtype):
-        return [x.patches]
-    if op is aten.slice and (len(args) < 5 or args[4] == 1):
-        start = slice(args[2] if len(args) > 2 else None, None).indices(x.shape[dim(1)])[0]
-        return [_narrowed(x, dim(1), start, outputs[0].shape[dim(1)])]
-    if op in (aten.split, aten.split_with_sizes):
-        sizes = [output.shape[dim(2)] for output in outputs]
-        return [_narrowed(x, dim(2), sum(sizes[:i]), size) for i, size in enumerate(sizes)]
-    if op is aten.select:
-        return [_selected(x, dim(1), args[2] % x.shape[dim(1)])]
-    if op is aten.unbind:
-        return [_selected(x, dim(1), index) for index in range(len(outputs))]
-    if op is aten.t:
-        return [_permuted(x.patches, range(x.ndim)[::-1])]
-    if op is aten.transpose:
-        order = list(range(x.ndim))
-        order[dim(1)], order[dim(2)] = dim(2), dim(1)
-        return [_permuted(x.patches, order)]
-    return None
-
-
-def _put(values: Sequence[int], index: int, value: int) -> tuple[int, ...]:
-    """A copy of `values` with one item replaced."""
-    return (*values[:index], value, *values[index + 1 :])
-
-
-def _narrowed(x: Traced, dim: int, start: int, length: int) -> list[Patch]:
-    patches = []
-    for box, axes, at in x.patches:
-        axis = axes[dim]
-        first, end = max(start, at[dim]), min(start + length, at[dim] + box.shape[axis])
-        if first < end:
-            origin = _put(box.start, axis, box.start[axis] + first - at[dim])
-            part = Box(box.name, origin, _put(box.shape, axis, end - first))
-            patches.append(Patch(part, axes, _put(at, dim, first - start)))
-    return patches
-
-
-def _selected(x: Traced, dim: int, index: int) -> list[Patch]:
-    return _permuted(_narrowed(x, dim, index, 1), [d for d in range(x.ndim) if d != dim])
-
-
-def _permuted(patches: Iterable[Patch], dims: Sequence[int]) -> list[Patch]:
-    return [Patch(box, tuple(axes[d] for d in dims), tuple(at[d] for d in dims)) for box, axes, at in patches]
-
-
-def _joined(parts: Iterable[Traced], dim: int) -> list[Patch]:
-    patches, start = [], 0
-    for part in parts:
-        patches += [patch._replace(at=_put(patch.at, dim, patch.at[dim] + start)) for patch in part.patches]
-        start += part.shape[dim]
-    return patches
+def _span(x: torch.Tensor) -> range:
+    """The bytes of its storage from a tensor's first element to its last."""
+    first = int(x.storage_offset())
+    last = first + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+    return range(first * x.itemsize, (last + 1) * x.itemsize)

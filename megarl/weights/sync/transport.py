@@ -13,7 +13,6 @@ from megarl.config.sync import LinkKind, SyncConfig
 from megarl.models import Architecture
 from megarl.models.boxes import Shard
 from megarl.records import Endpoint
-from megarl.weights.catalog import EMBEDDING, HEAD
 from megarl.weights.inventory import Inventory
 from megarl.weights.sync.link_thread import LinkThread
 from megarl.weights.sync.outcome import SyncTarget, for_each
@@ -47,7 +46,8 @@ class Sender:
 
         Some of SGLang's models keep an LM head of their own even if it is tied. The others skip the name.
         """
-        return {HEAD: EMBEDDING} if self.architecture.tied else {}
+        names = self.architecture.names
+        return {names.head: names.embedding} if self.architecture.tied else {}
 
     def on_rank0(self, servers: Iterable[SyncTarget], action: Callable[[SyncTarget], None]) -> None:
         """Act on all healthy servers at once from rank 0, which alone calls them. Not collective."""

@@ -1,6 +1,7 @@
 """Checking that a server is fit for the learner's weights, and that it holds them after a sync."""
 
 import hashlib
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from megarl.weights.sync.flags import LOADER
 from megarl.weights.sync.outcome import SyncTarget
 from megarl.weights.sync.transport import Sender
 
-_IN_EVERY_LAYER = ".input_layernorm.weight"
+_IN_EVERY_LAYER = re.compile(r"\.layers\.\d+\.(input_layernorm|norm)\.weight$")
 
 
 def check_server_flags(flags: Mapping[str, Any], transport: str, *, replay: bool) -> None:
@@ -39,7 +40,7 @@ class ChecksumVerifier:
 
     SGLang hashes its own parameters, most of which are fused or sharded, so the learner cannot predict
     their hashes. It can for the norms and routers, which each server rank holds whole under the learner's
-    names. Every sync compares those.
+    names, but for their root. Every sync compares those.
 
     First contact also proves that the weights cover every parameter. The server is filled twice, each time
     over fresh noise, so a parameter with an element left unwritten has two different hashes.
@@ -55,11 +56,12 @@ class ChecksumVerifier:
 
     def expect(self, shards: Sequence[Shard]) -> None:
         """Hash the norms and routers of the weights that are about to be sent. Collective."""
-        hashes = {}
+        hashes, root = {}, self._sender.architecture.names.root
         for piece in self._mine:
             values = shards[piece.source].view.detach().cpu()
             forms = values, values.float()  # a server may widen a router to float32
-            hashes[piece.box.name] = {hashlib.sha256(raw_bytes(form)).hexdigest() for form in forms}
+            name = piece.box.name.replace(root, "model.", 1)  # as SGLang names its parameters
+            hashes[name] = {hashlib.sha256(raw_bytes(form)).hexdigest() for form in forms}
         by_rank = self._sender.ranks.gather(hashes)
         self._expected = {name: right for theirs in by_rank for name, right in theirs.items()}
 
@@ -93,7 +95,7 @@ class ChecksumVerifier:
         """The tensors that every rank holds just as the learner does. Each layer must have one."""
         expected = self._expected
         names = [name for name in expected if all(rank.get(name) in expected[name] for rank in hashes)]
-        if absent := [name for name in expected if name.endswith(_IN_EVERY_LAYER) and name not in names]:
+        if absent := [name for name in expected if _IN_EVERY_LAYER.search(name) and name not in names]:
             raise MegarlError(
                 f"its model skips or rounds {abbreviate(absent)}; is it the learner's, in model.dtype?"
             )

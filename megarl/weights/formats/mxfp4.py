@@ -1,0 +1,48 @@
+"""Finding MXFP4 tensors in a folder's headers. It is the form in which gpt-oss's experts are published.
+
+A weight `w` of [experts, in, out] is stored as two tensors of bytes, in groups of 32 along `in`:
+
+    w_blocks   [experts, out, in / 32, 16]   two 4-bit floats (E2M1) in a byte, the first in its low half
+    w_scales   [experts, out, in / 32]       each group's power of two, plus 127
+"""
+
+from typing import NamedTuple
+
+from megarl.errors import MegarlError
+from megarl.weights.formats.chunks import StoredTensor
+
+GROUP = 32  # elements that share a scale
+BLOCKS, SCALES = "_blocks", "_scales"
+
+
+class Mxfp4Tensor(NamedTuple):
+    """The two stored tensors of one weight."""
+
+    blocks: StoredTensor
+    scales: StoredTensor
+
+    @property
+    def weight(self) -> StoredTensor:
+        """The weight that they stand for. Its chunk names their file, but holds other bytes."""
+        experts, outputs, groups = self.scales.shape
+        shape = (experts, groups * GROUP, outputs)
+        return StoredTensor("bfloat16", shape, [self.blocks.chunks[0]._replace(start=(0, 0, 0), shape=shape)])
+
+
+def take_mxfp4(tensors: dict[str, StoredTensor]) -> dict[str, Mxfp4Tensor]:
+    """Replace each pair of blocks and scales in `tensors` by its weight, and return the pairs by its name."""
+    pairs = {}
+    for name in [key.removesuffix(BLOCKS) for key in tensors if key.endswith(BLOCKS)]:
+        blocks, scales = tensors.pop(name + BLOCKS), tensors.pop(name + SCALES, None)
+        where = f"{blocks.chunks[0].file}: {name}{BLOCKS}"
+        if (blocks.dtype, blocks.shape[3:]) != ("uint8", (GROUP // 2,)):
+            raise MegarlError(
+                f"{where} is not MXFP4, which is uint8 of the shape [experts, out, in / 32, 16]"
+            )
+        if scales is None or (scales.dtype, scales.shape) != ("uint8", blocks.shape[:3]):
+            raise MegarlError(f"{where} needs {name}{SCALES}, uint8 of the shape {list(blocks.shape[:3])}")
+        if name in tensors:
+            raise MegarlError(f"{where} and {name} both hold {name}")
+        pairs[name] = Mxfp4Tensor(blocks, scales)
+        tensors[name] = pairs[name].weight
+    return pairs
