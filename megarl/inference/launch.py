@@ -54,7 +54,7 @@ def main() -> None:
         if launch.device == "cpu":
             from megarl.cpu import sglang as cpu
 
-            cpu.install(launch.ranks)
+            cpu.install(launch.ranks, json.loads((scratch / "model/config.json").read_bytes()))
             flags = [*cpu.FLAGS, *flags]
 
         from sglang.launch_server import load_plugins, prepare_server_args, run_server
