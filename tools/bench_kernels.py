@@ -1,6 +1,6 @@
 """Measure the fused head and the gradient-buffer kernels against their peers, on a CPU or a GPU.
 
-    python tools/bench_kernels.py [head] [scaling] [unscale] [--device cuda] [--peers verl liger]
+    python tools/bench_kernels.py [head] [kept] [scaling] [unscale] [--device cuda] [--peers verl liger]
 
 Variants take turns, and a ratio is the median of its rounds. A CPU run uses one thread, counts CPU time
 and reads memory from Linux's /proc. See docs/kernels.md.
@@ -26,13 +26,13 @@ DEFAULTS = {
     "cpu": (2048, 576, 49152, "float32", "torch", 50_000_000, [128, 256, 512]),
     "cuda": (8192, 4096, 131072, "bfloat16", "triton", 1_000_000_000, [512, 2048, 8192]),
 }
-PARTS = ("head", "scaling", "unscale")
+PARTS = ("head", "kept", "scaling", "unscale")
 INSTALL_PEERS = "pip install --no-deps --target DIR verl==0.9.1 liger-kernel==0.8.7"
 TEMPERATURE = 0.8
 MIB = 1 << 20
 
 Variant = Callable[[], Sequence[Tensor]]
-TwoPassHead = Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
+TwoPassHead = Callable[[Tensor, Tensor, Tensor, float], Sequence[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,24 @@ class Problem:
 
     def one_pass(self, backend: str, weight_grad: Tensor | None = None) -> Sequence[Tensor]:
         inputs = (self.hidden, self.weight, self.targets, self.token_loss, TEMPERATURE, backend)
-        loss, _, _ = linear_token_loss(*inputs, weight_grad=weight_grad)
+        loss, *_ = linear_token_loss(*inputs, weight_grad=weight_grad)
         return torch.autograd.grad(loss, inputs[:2] if weight_grad is None else self.hidden)
+
+    def truncated(self, backend: str, size: int) -> Variant:
+        """The same loss over kept sets of `size` ids, spread over the vocabulary, with a KL-like term."""
+        vocab = len(self.weight)
+        ids = (self.targets.cpu()[:, None] + torch.randperm(vocab - 1)[:size] + 1) % vocab
+        ids[:, 0] = self.targets.cpu()
+        kept = ids.flatten().int(), torch.full((len(ids),), ids.shape[1])
+
+        def token_loss(rows: slice, logprob: Tensor, entropy: Tensor, kept_logprob: Tensor) -> Tensor:
+            return self.token_loss(rows, kept_logprob, entropy) + 0.01 * logprob
+
+        def run() -> Sequence[Tensor]:
+            inputs = (self.hidden, self.weight, self.targets, token_loss, TEMPERATURE, backend)
+            return torch.autograd.grad(linear_token_loss(*inputs, kept=kept)[0], inputs[:2])
+
+        return run
 
     def two_passes(self, head: TwoPassHead) -> Sequence[Tensor]:
         logprob, entropy = head(self.hidden, self.weight, self.targets, TEMPERATURE)
@@ -206,6 +222,14 @@ def bench_head(options: argparse.Namespace) -> None:
     compare(f"Forward and backward: {shape}, {options.dtype}", variants, options.device, options.rounds)
 
 
+def bench_kept(options: argparse.Namespace) -> None:
+    problem = Problem.random(options)
+    variants: dict[str, Variant] = {"no sets": partial(problem.one_pass, options.backend)}
+    variants |= {f"sets of {size:,}": problem.truncated(options.backend, size) for size in (50, 1024, 4096)}
+    problem.one_pass(options.backend)
+    compare("linear_token_loss with top-k's kept sets", variants, options.device, options.rounds)
+
+
 def bench_scaling(options: argparse.Namespace) -> None:
     problem = Problem.random(options)
     variants: dict[str, Variant] = {
@@ -267,7 +291,7 @@ def main() -> None:
     torch.set_num_threads(1)
     machine = torch.cuda.get_device_name() if options.device == "cuda" else "one CPU thread"
     print(f"torch {torch.__version__}, {machine}, backend {options.backend}")
-    benchmarks = dict(zip(PARTS, (bench_head, bench_scaling, bench_unscale), strict=True))
+    benchmarks = dict(zip(PARTS, (bench_head, bench_kept, bench_scaling, bench_unscale), strict=True))
     for part in options.parts or PARTS:
         benchmarks[part](options)
 

@@ -57,6 +57,31 @@ def check_targets(targets: Tensor, vocab_size: int, padded_size: int) -> None:
         )
 
 
+def check_kept(ids: Tensor, sizes: Tensor, targets: Tensor, vocab_size: int) -> None:
+    """Check the sets' form, and that each holds its target. On a GPU the last is a device-side assertion."""
+    if not (ids.is_cpu and sizes.is_cpu and {ids.dtype, sizes.dtype} <= {torch.int32, torch.int64}):
+        raise TypeError(
+            "kept must be two int32 or int64 tensors on the CPU, "
+            f"not {ids.dtype} on {ids.device} and {sizes.dtype} on {sizes.device}"
+        )
+    if sizes.shape != targets.shape or (sizes < 0).any() or ids.shape != (sizes.sum(),):
+        raise ValueError(
+            f"kept must be ids [N] and sizes {list(targets.shape)}, none negative, that add up to N, "
+            f"not {list(ids.shape)} and {list(sizes.shape)} that add up to {int(sizes.sum())}"
+        )
+    if len(ids) and not 0 <= ids.min() <= ids.max() < vocab_size:
+        raise ValueError(f"a kept id is outside the vocabulary [0, {vocab_size})")
+    ids, sizes = (tensor.to(targets.device, non_blocking=True) for tensor in (ids, sizes))
+    rows = torch.repeat_interleave(sizes, output_size=len(ids))
+    hits = torch.zeros_like(sizes).index_add_(0, rows, (ids == targets[rows]).to(sizes.dtype))
+    wrong = hits != sizes.clamp(max=1)
+    if not targets.is_cpu:
+        torch._assert_async(~wrong.any(), "a target is not in its kept set exactly once")
+    elif wrong.any():
+        row = int(wrong.nonzero()[0])
+        raise ValueError(f"target {int(targets[row])} of row {row} is not in its kept set exactly once")
+
+
 def check_weight_grad(weight_grad: Tensor, weight: Tensor) -> None:
     if weight_grad.shape != weight.shape or weight_grad.device != weight.device:
         raise ValueError(

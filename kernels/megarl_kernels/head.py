@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megarl_kernels import arguments
 from megarl_kernels.backends import Backend, load_backend
+from megarl_kernels.kept import KeptSets, KeptShard
 from megarl_kernels.softmax import stats_of_no_columns
 
 # Each chunk reads and writes the whole weight gradient, so it must be tall enough to hide that traffic.
@@ -29,6 +30,7 @@ class Head:
     group: dist.ProcessGroup | None  # None for a single shard
     reduce_hidden_grad: bool
     weight_grad: Tensor | None  # None if gradients are off
+    kept: KeptShard | None
 
     @classmethod
     def checked(
@@ -44,6 +46,7 @@ class Head:
         reduce_hidden_grad: bool,
         weight_grad: Tensor | None,
         chunk_size: int | None,
+        kept: KeptSets | None,
     ) -> "Head":
         """Check the arguments of `linear_logprob`, and find each target's place in this rank's shard."""
         if chunk_size is None:
@@ -57,6 +60,8 @@ class Head:
         if vocab_size is None:
             vocab_size = shards * len(weight)
         arguments.check_targets(targets, vocab_size, shards * len(weight))
+        if kept is not None:
+            arguments.check_kept(*kept, targets, vocab_size)
         width = max(0, min(len(weight), vocab_size - rank * len(weight)))
         columns = targets.long() - rank * len(weight)
         return cls(
@@ -68,6 +73,7 @@ class Head:
             group=group if shards > 1 else None,
             reduce_hidden_grad=reduce_hidden_grad,
             weight_grad=weight_grad if torch.is_grad_enabled() else None,
+            kept=None if kept is None else KeptShard.of(kept, rank * len(weight), width, hidden.device),
         )
 
     def autograd_inputs(self, hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -127,10 +133,14 @@ class Sweep:
         return logits
 
     def stats(self, rows: slice, logits: Tensor) -> Tensor:
-        """Return this shard's part [4, R] of a `Softmax`."""
-        if not self._head.width:
-            return stats_of_no_columns(logits)
-        return self._head.kernels.row_stats(logits, self._head.columns[rows])
+        """Return this shard's part [4, S, R] of a `Softmax`."""
+        head = self._head
+        stats = (
+            head.kernels.row_stats(logits, head.columns[rows]) if head.width else stats_of_no_columns(logits)
+        )
+        if head.kept is None:
+            return stats[:, None]
+        return torch.stack([stats, head.kept.stats(rows, logits, stats)], dim=1)
 
     def add_gradients(self, rows: slice, logits: Tensor, terms: Tensor) -> None:
         """Use up `logits` to add these rows' gradients. `terms` is from `Softmax.gradient_terms`."""
@@ -138,7 +148,12 @@ class Sweep:
         if not head.width:
             return
         d_logits = self._d_logits[: len(logits)]
-        head.kernels.row_grad(logits, head.columns[rows], terms.contiguous(), d_logits)
+        if head.kept is None:
+            head.kernels.row_grad(logits, head.columns[rows], terms[:, 0].contiguous(), d_logits)
+        else:
+            outside, inside = head.kept.gradient(rows, logits, head.columns[rows], terms)
+            head.kernels.row_grad(logits, head.columns[rows], outside, d_logits)
+            d_logits[head.kept.places(rows)] = inside.to(d_logits.dtype)
         if self.d_hidden is not None:
             _addmm_(self.d_hidden[rows], d_logits, self._weight, beta=0, alpha=head.scale)
         if self._weight_sum is not None:

@@ -14,9 +14,10 @@ from torch.autograd.function import once_differentiable
 
 from megarl_kernels.arguments import check_token_weights
 from megarl_kernels.head import Head, Sweep
+from megarl_kernels.kept import KeptSets
 from megarl_kernels.softmax import Softmax
 
-TokenLoss = Callable[[slice, Tensor, Tensor], Tensor]
+TokenLoss = Callable[..., Tensor]  # of a slice of rows, and of `linear_logprob`'s results for those rows
 
 
 def linear_token_loss(
@@ -34,7 +35,8 @@ def linear_token_loss(
     reduce_hidden_grad: bool = True,
     weight_grad: Tensor | None = None,
     chunk_size: int | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
+    kept: KeptSets | None = None,
+) -> tuple[Tensor, ...]:
     """Return the 0-dim loss `sum(token_weights * losses)`, and the detached logprob and entropy [T].
 
     The arguments not listed here are those of `linear_logprob`.
@@ -45,10 +47,11 @@ def linear_token_loss(
         token_weights: float32 [T]: mask, denominator and fp16 scale, applied before any rounding to half
             precision. A row of weight 0 adds nothing, even if its loss is not finite.
         weight_grad: is added to during this call, so the loss's upstream gradient must be 1.
+        kept: with it, the kept logprob is a fourth argument of `token_loss`, and a fourth result.
     """
     sharding = (vocab_size, group, reduce_hidden_grad)
     head = Head.checked(
-        hidden, weight, targets, temperature, backend, logit_scale, *sharding, weight_grad, chunk_size
+        hidden, weight, targets, temperature, backend, logit_scale, *sharding, weight_grad, chunk_size, kept
     )
     if token_weights is None:
         token_weights = hidden.new_ones(len(hidden), dtype=torch.float32)
@@ -66,15 +69,18 @@ class _LinearTokenLoss(torch.autograd.Function):
         head: Head,
         token_loss: TokenLoss,
         token_weights: Tensor,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> tuple[Tensor, ...]:
         wanted = ctx.needs_input_grad[:3]
         sweep = Sweep(head, hidden, weight, wanted)
-        losses, logprob, entropy = (token_weights.new_empty(len(hidden)) for _ in range(3))
+        losses, *outputs = (
+            token_weights.new_empty(len(hidden)) for _ in range(3 if head.kept is None else 4)
+        )
         for rows in head.chunks():
             logits = sweep.logits(rows)
             softmax = Softmax.over_shards(sweep.stats(rows, logits), head.group)
-            results = softmax.logprob_and_entropy()
-            logprob[rows], entropy[rows] = results
+            results = softmax.results()
+            for output, result in zip(outputs, results, strict=True):
+                output[rows] = result
             if any(wanted):
                 losses[rows], grads = _losses_and_grads(token_loss, rows, results, token_weights[rows])
                 sweep.add_gradients(rows, logits, softmax.gradient_terms(*grads))
@@ -84,8 +90,8 @@ class _LinearTokenLoss(torch.autograd.Function):
             head.sum_over_shards_(sweep.d_hidden)
         ctx.dtype, ctx.accumulated, ctx.backward_ran = hidden.dtype, head.weight_grad is not None, False
         ctx.save_for_backward(sweep.d_hidden, sweep.d_weight)
-        ctx.mark_non_differentiable(logprob, entropy)
-        return (losses * token_weights).masked_fill_(token_weights == 0, 0.0).sum(), logprob, entropy
+        ctx.mark_non_differentiable(*outputs)
+        return (losses * token_weights).masked_fill_(token_weights == 0, 0.0).sum(), *outputs
 
     @staticmethod
     @once_differentiable
@@ -123,12 +129,12 @@ def _losses(token_loss: TokenLoss, rows: slice, results: tuple[Tensor, ...]) -> 
 def _losses_and_grads(
     token_loss: TokenLoss, rows: slice, results: tuple[Tensor, ...], weights: Tensor
 ) -> tuple[Tensor, list[Tensor]]:
-    """Return the rows' losses, and the gradients of their weighted sum for logprob and entropy."""
+    """Return the rows' losses, and the gradients of their weighted sum for each of `results`."""
     with torch.enable_grad():
         leaves = tuple(result.requires_grad_() for result in results)
         losses = _losses(token_loss, rows, leaves).float()
     if not losses.requires_grad:
-        return losses, [torch.zeros_like(weights)] * 2
+        return losses, [torch.zeros_like(weights)] * len(results)
     _refuse_other_leaves(losses, leaves)
     grads = torch.autograd.grad(losses, leaves, weights, materialize_grads=True)
     masked = weights == 0

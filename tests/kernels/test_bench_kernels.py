@@ -24,7 +24,14 @@ def bench(monkeypatch, capsys):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_every_part_prints_its_table(bench, device):
     output = bench(f"--device {device} --peers")
-    for row in ("linear_token_loss", "naive", "three products, chunk 16", "240 tokens", "sum_of_squares"):
+    for row in (
+        "linear_token_loss",
+        "naive",
+        "three products, chunk 16",
+        "sets of 50",
+        "240 tokens",
+        "sum_of_squares",
+    ):
         assert f"\n| {row}" in output
 
 

@@ -11,17 +11,19 @@ from tests.kernels.cases import GRAD_TOLERANCE, ROUTES, assert_exact, assert_nea
 SHARD = 16
 
 
-def sharded_case(where, group, **options):
+def sharded_case(where, group, kept_sizes=None, **options):
     """Return this rank's case, and its part of the whole problem's answer."""
     shards, rank = dist.get_world_size(group), dist.get_rank(group)
     case = make_case(where, rows=shards * SHARD, temperature=0.7, **options)
     last = options.get("vocab_size", shards * SHARD) - 1
     edges = torch.tensor([0, SHARD - 1, SHARD, 2 * SHARD - 1, 2 * SHARD, last]).clamp(max=last)
     case.targets[:6] = edges[: len(case.targets)]
+    if kept_sizes is not None:
+        case.keep(kept_sizes)
     expected, mine = case.exact(), slice(rank * SHARD, (rank + 1) * SHARD)
     case.weight = case.weight.detach()[mine].requires_grad_()
     case.options["group"] = group
-    return case, (*expected[:4], expected[4][mine])
+    return case, (*expected[:-1], expected[-1][mine])
 
 
 def check_values(where, group):
@@ -37,6 +39,10 @@ def check_values(where, group):
             assert torch.equal(largest, result.float()), "ranks disagree"
     for route in ROUTES:
         case, expected = sharded_case(where, group, tokens=0)
+        assert_exact(case.run(route), expected)
+    # Sets within one shard and across several, and rows without one.
+    for route, padding in product(ROUTES, paddings):
+        case, expected = sharded_case(where, group, [1, 2, 0, 9, SHARD, 1, 1], tokens=7, **padding)
         assert_exact(case.run(route), expected)
 
 
