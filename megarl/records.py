@@ -1,6 +1,7 @@
 """The data that passes between roles. Plain arrays, so that every role can read it without torch."""
 
 import enum
+import sys
 from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -107,6 +108,18 @@ class BatchLayout:
 
 
 @dataclass(frozen=True)
+class ServerCapacity:
+    """What a running server holds at once, and how it schedules."""
+
+    tokens: int = sys.maxsize  # in each of its KV caches
+    requests: int = sys.maxsize  # running on each cache
+    caches: int = 1  # with DP attention, one for each of those ranks
+    page: int = 1  # tokens; a cache is allocated in whole pages
+    shares_prefixes: bool = True
+    overlaps: bool = False  # it starts a step before it has taken in the tokens of the step before
+
+
+@dataclass(frozen=True)
 class Endpoint:
     """One incarnation of a running SGLang server. A restart gives an unequal one with the same name."""
 
@@ -115,6 +128,7 @@ class Endpoint:
     api_key: str = field(repr=False)
     admin_key: str = field(repr=False)
     incarnation: int = 0
+    capacity: ServerCapacity = field(default=ServerCapacity(), compare=False)
 
 
 @dataclass(frozen=True)

@@ -4,40 +4,23 @@ Times are wall-clock times, so run it on an idle machine. docs/performance.md ha
 """
 
 import asyncio
-import contextlib
 import os
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
 import typer
+from random_moe import RANDOM_MOE, route_format, server
 from transformers import AutoModelForCausalLM, GenerationConfig, Qwen3MoeConfig
 
-from megarl.config.rollout import RolloutConfig, ServersConfig
-from megarl.inference.admin import AdminClient
-from megarl.inference.balancer import ServerAffinity
+from megarl.config.rollout import RolloutConfig
+from megarl.inference.balancer import ServerAffinity, Session
 from megarl.inference.client import InferenceClient
-from megarl.inference.generation import Generation, RouteFormat, SamplingParams
-from megarl.inference.server import ServerProcess, ServerSpec
-from megarl.models import read_architecture
+from megarl.inference.generation import Generation, SamplingParams
 from megarl.records import Endpoint
-
-_RANDOM_MOE = {
-    "vocab_size": 8192,
-    "hidden_size": 512,
-    "num_hidden_layers": 6,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "head_dim": 64,
-    "num_experts": 16,
-    "num_experts_per_tok": 4,
-    "moe_intermediate_size": 256,
-    "norm_topk_prob": True,
-}
 
 
 def main(
@@ -54,7 +37,7 @@ def main(
     torch.set_num_threads(threads)
     torch.manual_seed(0)
     if model is None:
-        peer = AutoModelForCausalLM.from_config(Qwen3MoeConfig(**_RANDOM_MOE), dtype=dtype).eval()
+        peer = AutoModelForCausalLM.from_config(Qwen3MoeConfig(**RANDOM_MOE), dtype=dtype).eval()
     else:
         peer = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
     # Both sample from the whole vocabulary, and with no end-of-text token all responses have one length.
@@ -62,8 +45,8 @@ def main(
     seconds = []
     with tempfile.TemporaryDirectory() as scratch:
         peer.save_pretrained(folder := Path(scratch, "model"))
-        routes = _route_format(folder)
-        with _server(folder, Path(scratch), dtype, threads, routes is not None) as endpoint:
+        routes = route_format(folder)
+        with server(folder, dtype, threads) as endpoint:
             for tokens in [2] + [new_tokens] * rounds:  # the first round warms both up
                 # Each round has new prompts, so that none is in the server's cache.
                 prompts = torch.randint(peer.config.vocab_size, (groups, prompt_tokens))
@@ -78,29 +61,6 @@ def main(
     print(f"{'ratio':14}{median(ratios):8.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
 
 
-def _route_format(model: Path) -> RouteFormat | None:
-    architecture = read_architecture(model)
-    if not architecture.moe_layers:
-        return None
-    return RouteFormat(
-        architecture.num_layers, architecture.moe_layers, architecture.num_experts, architecture.top_k
-    )
-
-
-@contextlib.contextmanager
-def _server(model: Path, logs: Path, dtype: str, threads: int, routes: bool) -> Iterator[Endpoint]:
-    """A server as a run starts it, with the model's weights."""
-    spec = ServerSpec(model, "cpu", dtype, ServersConfig(), logs, routes, threads=threads)
-    server = ServerProcess("server", spec)
-    try:
-        admin = AdminClient(endpoint := server.start(), timeout=600)
-        admin.update_weights_from_disk(model)
-        admin.update_weight_version(0)
-        yield endpoint
-    finally:
-        server.stop()
-
-
 async def _time_megarl(
     endpoint: Endpoint, prompts: list[list[int]], group_size: int, sampling: SamplingParams
 ) -> float:
@@ -109,11 +69,13 @@ async def _time_megarl(
     client.balancer.resume(0)
     requests = [
         (Generation(prompt, seed=group * group_size + i), affinity)
-        for group, (prompt, affinity) in enumerate((prompt, ServerAffinity()) for prompt in prompts)
+        for group, (prompt, affinity) in enumerate(
+            (prompt, ServerAffinity(responses=group_size)) for prompt in prompts
+        )
         for i in range(group_size)
     ]
     start = time.perf_counter()
-    await asyncio.gather(*(client.complete(each, sampling, affinity) for each, affinity in requests))
+    await asyncio.gather(*(client.complete(each, sampling, Session(affinity)) for each, affinity in requests))
     seconds = time.perf_counter() - start
     await client.close()
     assert {len(each.logprobs) for each, _ in requests} == {sampling.max_new_tokens}

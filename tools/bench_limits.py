@@ -44,7 +44,7 @@ from megarl.data.dataset import PromptDataset
 from megarl.data.files import Prompt
 from megarl.data.tokenizer import Tokenizer, TooLong, import_without_torch
 from megarl.errors import MegarlError
-from megarl.inference.balancer import ServerAffinity
+from megarl.inference.balancer import Session
 from megarl.inference.generation import Generation, SamplingParams
 from megarl.models import read_architecture
 from megarl.monitor.report.runs import read_runs
@@ -136,7 +136,7 @@ def request(characters: int = 2, *, stop: list[str] | None = None, **state: int)
     absent: Any = None
     settings, store = AgentConfig(), EpisodeStore()
     turns = Turns(settings, byte_tokenizer(), absent, absent, Notices())
-    episode = Episode(SamplingParams(1, 1.0, frozenset()), CONTEXT, 0, ServerAffinity(), TurnTrie())
+    episode = Episode(SamplingParams(1, 1.0, frozenset()), CONTEXT, 0, Session(), TurnTrie())
     vars(episode).update(state)
     body = json.dumps({"messages": [{"role": "user", "content": "a " * (characters // 2)}], "stop": stop})
 

@@ -20,18 +20,24 @@ _CHARACTERS = "abcdefghijklmnopqrstuv"  # with <pad> and <eos>, a random model s
 
 
 def main(
-    steps: int = 34, staleness: int = 4, prompt_tokens: int = 330, prompts: int = 2, group: int = 4
+    steps: int = 34,
+    staleness: int = 4,
+    prompt_tokens: int = 330,
+    prompts: int = 2,
+    group: int = 4,
+    pause: str = "in_place",
 ) -> None:
     """A random MoE whose responses have a long tail. The learner and the server have a thread each."""
     with tempfile.TemporaryDirectory() as folder:
         job = _long_tailed_job(Path(folder), steps, prompt_tokens)
-        shape = [f"rollout.prompts_per_step={prompts}", f"rollout.group_size={group}"]
+        shape = [f"rollout.prompts_per_step={prompts}", f"rollout.group_size={group}", f"sync.pause={pause}"]
         runs = {age: train(job, [*shape, f"rollout.max_staleness={age}"]) for age in (0, staleness)}
-    seconds = {}
+    seconds, means = {}, {}
     for age, (lines, samples) in runs.items():
         # At the end there is nothing left to generate, which would flatter the asynchronous run.
         steady = lines[staleness : steps - staleness - 1]
         mean = {key: fmean(line.get(key, 0) for line in steady) for key in steady[0]}
+        means[age] = mean
         lengths = [sum(sample["loss_mask"]) for sample in samples]
         spans = [
             len({v for v, m in zip(s["versions"], s["loss_mask"], strict=True) if m}) - 1 for s in samples
@@ -47,6 +53,11 @@ def main(
             f"and prefills {mean['rollout/reprefill_tokens']:.0f} again"
         )
     print(f"asynchronous training is {seconds[0] / seconds[staleness]:.2f} times as fast, per token")
+    # The two runs' steps differ a little in size, so the synchronous phases are scaled to the other's tokens.
+    scale = means[staleness]["rollout/tokens"] / means[0]["rollout/tokens"]
+    longer = scale * max(means[0]["perf/generate_seconds"], means[0]["perf/train_seconds"])
+    ratio = (means[staleness]["wall"] - means[staleness]["perf/sync_seconds"]) / longer
+    print(f"less its sync, a step takes {ratio:.2f} times the longer synchronous phase")
 
 
 def parity(response: str) -> float:

@@ -11,7 +11,7 @@ import numpy as np
 import typer
 
 from megarl.records import BatchLayout, Group, Microbatch, Trajectory
-from megarl.rollout.packing import GroupSizes, SharedPrefixes, pack, plan_step
+from megarl.rollout.packing import GroupSizes, pack, plan_step
 
 _VOCABULARY = 150_000
 
@@ -36,7 +36,7 @@ def main(
     for shape in _SHAPES:
         rng = np.random.default_rng(seed)
         step = {number: _group(shape, size, rng) for number in range(groups)}
-        sizes = [_sizes(group) for group in step.values()]
+        sizes = [GroupSizes.of(group) for group in step.values()]
         total = sum(sum(each.lengths) for each in sizes)
         allowed = total - sum(_fewest_rows(each, shape.prompt, max_tokens) for each in sizes)
         for count in map(int, ranks.split(",")):
@@ -51,7 +51,8 @@ def main(
             by_rank = work.sum(1)  # [ranks, 2]
             saved, (busiest, attention) = total - by_rank[:, 0].sum(), by_rank.max(0) / by_rank.mean(0)
             print(
-                f"{shape.prompt:6}  {f'{shape.shortest}-{shape.longest}':>9}  {count:5}  {work[..., 0].size:13}  "
+                f"{shape.prompt:6}  {f'{shape.shortest}-{shape.longest}':>9}  {count:5}  "
+                f"{work[..., 0].size:13}  "
                 f"{saved / total:5.1%}  {allowed / total:7.1%}  {saved / allowed:7.3f}  {busiest:7.3f}  "
                 f"{attention:9.3f}  {planned - start:6.3f}  {packed - planned:6.3f}"
             )
@@ -67,12 +68,6 @@ def _group(shape: Shape, size: int, rng: np.random.Generator) -> Group:
         mask, zeros = np.arange(len(tokens)) >= shape.prompt, np.zeros_like(tokens)
         members.append(Trajectory(tokens, mask, zeros.astype(np.float32), zeros, None, "", False, 0.0))
     return Group(0, 0, "", members)
-
-
-def _sizes(group: Group) -> GroupSizes:
-    lengths = [len(t.tokens) - 1 for t in group.trajectories]
-    loss_tokens = [int(t.loss_mask.sum()) for t in group.trajectories]
-    return GroupSizes(lengths, loss_tokens, len(lengths), SharedPrefixes.of(group))
 
 
 def _fewest_rows(group: GroupSizes, prompt: int, max_tokens: int) -> int:

@@ -1,4 +1,4 @@
-"""TRL's side of `bench_train.py`: the same recipe with `GRPOTrainer`. It writes each step's figures."""
+"""TRL's side of `bench_train.py`: the same job with `GRPOTrainer`. It writes each step's figures."""
 
 import json
 import tempfile
@@ -45,11 +45,8 @@ def main(out: Path, recipe: str, overrides: list[str]) -> None:
     tokenizer = AutoTokenizer.from_pretrained(config.model.path)
     score = import_object(str(config.reward.function))
 
-    def reward(completion_ids: list[list[int]], label: list[str], **_: Any) -> list[float]:
-        return [
-            score(tokenizer.decode(ids, skip_special_tokens=True), age, ids[-1] != tokenizer.eos_token_id)
-            for ids, age in zip(completion_ids, label, strict=True)
-        ]
+    def reward(completions: list[str], **_: Any) -> list[float]:
+        return [score(text) for text in completions]
 
     rows = Path(str(config.data.train)).read_text().splitlines()
     with tempfile.TemporaryDirectory() as scratch:
@@ -77,7 +74,8 @@ def _settings(config: Config, scratch: str) -> Any:
         beta=0.0,
         seed=config.run.seed,
         max_steps=config.run.steps,
-        per_device_train_batch_size=rollout.prompts_per_step * rollout.group_size,
+        per_device_train_batch_size=rollout.group_size,
+        gradient_accumulation_steps=rollout.prompts_per_step,  # it generates for all of them at once
         num_generations=rollout.group_size,
         max_completion_length=rollout.max_new_tokens,
         temperature=rollout.temperature,

@@ -190,7 +190,7 @@ def bench_sync(bucket_mb: float = 16, repeats: int = 3) -> None:
         share = typical["sync/bytes"] / rows["broadcast"][0]["sync/bytes"]
         print(
             f"{label}: {typical['sync/bytes'] / 1e6:.1f} MB ({share:.1%} of broadcast), "
-            f"{typical['sync/seconds']:.2f} s, paused {typical['sync/pause_seconds']:.2f} s, "
+            f"{typical['sync/seconds']:.2f} s, "
             f"first contact {typical['first']:.2f} s"
         )
     # Only of the very first syncs, since later ones reuse memory that the process has kept.

@@ -10,6 +10,7 @@ rollout:
   workers: 4
   # Left to itself, SGLang runs more requests than it has CUDA graphs for.
   servers: {args: {max_running_requests: 512}}
+sync: {pause: in_place}
 algorithm: {clip_high: 0.28}
 learner: {max_tokens_per_microbatch: 16384, recompute: true, overlap_grad_reduce: true}
 optimizer: {lr: 1.0e-6, warmup_steps: 10, betas: [0.9, 0.98], weight_decay: 0.1}

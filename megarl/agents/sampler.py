@@ -17,7 +17,7 @@ from megarl.agents.sandbox.loop import Reserve, SandboxLoop
 from megarl.config.schema import Config
 from megarl.data.files import Prompt
 from megarl.errors import MegarlError
-from megarl.inference.balancer import ServerAffinity
+from megarl.inference.balancer import ServerAffinity, Session
 from megarl.inference.client import InferenceClient
 from megarl.inference.generation import Generation, SamplingParams
 from megarl.models import Architecture
@@ -131,7 +131,7 @@ class AgentSampler(Sampler):
         for retry in range(self._config.agent.retries + 1):
             if retry:
                 await asyncio.sleep(FIRST_BACKOFF_SECONDS * 2 ** min(retry - 1, 6))
-            episode = Episode(sampling, longest, seed, affinity, TurnTrie() if training else None)
+            episode = Episode(sampling, longest, seed, Session(affinity), TurnTrie() if training else None)
             try:
                 return episode, await self._loop.run(prompt, functools.partial(self._access, episode))
             except InfrastructureError as error:
@@ -149,7 +149,7 @@ class AgentSampler(Sampler):
         """
 
         async def watch() -> None:
-            while (left := episode.expires - self._client.balancer.serving.seconds()) > 0:
+            while (left := self.store.seconds_left(episode)) > 0:
                 await asyncio.sleep(max(left, 0.01))
             limit.reschedule(0)
 

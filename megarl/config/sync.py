@@ -7,6 +7,7 @@ from pydantic import Field, PositiveFloat, model_validator
 from megarl.config.section import Section
 
 type LinkKind = Literal["nccl", "gloo"]
+type PauseMode = Literal["abort", "in_place"]
 
 
 class SyncConfig(Section):
@@ -16,6 +17,8 @@ class SyncConfig(Section):
     """How weights reach the servers. `broadcast` and `disk` work without megarl installed on them."""
     link: Literal["nccl", "gloo"] | None = None
     """Carries `sharded` and `broadcast`. `gloo` uses host memory. null: `nccl` on GPUs, `gloo` on a CPU."""
+    pause: Literal["abort", "in_place"] = "abort"
+    """What a sync does to running requests. `in_place` keeps their cache, and `abort` makes it anew."""
     delta: bool = False
     """Send only the elements that changed. Needs `sharded`, and a second copy of each rank's weights."""
     bucket_mb: Annotated[float, Field(gt=0, le=2048)] = 256.0

@@ -10,6 +10,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+_DECORATORS = "disable", "allow_in_graph", "disallow_in_graph", "assume_constant_result"
+
 
 def skip_compiler() -> None:
     """Make `torch.compile` and its kin return their function. This process can then never import the rest."""
@@ -17,8 +19,11 @@ def skip_compiler() -> None:
 
     vars(torch)["compile"] = _unchanged
     if "torch._dynamo" not in sys.modules:
-        decorators = dict.fromkeys(("disable", "allow_in_graph", "assume_constant_result"), _unchanged)
-        vars(torch)["_dynamo"] = _module("torch._dynamo", graph_break=lambda: None, **decorators)
+        decorators = dict.fromkeys(_DECORATORS, _unchanged)
+        rules = _module("torch._dynamo.trace_rules", clear_lru_cache=lambda: None)  # torch.distributed's call
+        vars(torch)["_dynamo"] = _module(
+            "torch._dynamo", graph_break=lambda: None, trace_rules=rules, **decorators
+        )
         # transformers imports this name for flex attention.
         _module("torch._dynamo._trace_wrapped_higher_order_op", TransformGetItemToIndex=None)
 

@@ -8,13 +8,15 @@ import functools
 import ssl
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import httpx
 
+from megarl.config.sync import PauseMode
 from megarl.errors import MegarlError
-from megarl.records import Endpoint
+from megarl.records import Endpoint, ServerCapacity
 
 type Checksums = list[dict[str, str]]  # for each of a server's ranks, each parameter's SHA-256 by name
 
@@ -43,9 +45,9 @@ class AdminClient:
         """The server's flags, under the field names of SGLang's `ServerArgs`."""
         return self._call("GET", "server_info", None, self.endpoint.api_key, self.timeout)
 
-    def pause_generation(self) -> None:
-        """Stop generating. Running requests return with their tokens so far, and new ones wait."""
-        self._post("pause_generation", mode="abort")
+    def pause_generation(self, mode: PauseMode = "abort") -> None:
+        """Stop generating. Running requests return with their tokens so far, or wait `in_place`."""
+        self._post("pause_generation", mode=mode)
 
     def continue_generation(self) -> None:
         self._post("continue_generation", torch_empty_cache=False)
@@ -156,6 +158,23 @@ def is_ready(endpoint: Endpoint) -> bool:
     with suppress(TimeoutError):
         return _probe(endpoint, "ready", timeout=5) == 200
     return False
+
+
+def with_capacity(endpoint: Endpoint, timeout: float) -> Endpoint:
+    """The endpoint of a server that is ready, with what that server says it can hold."""
+    try:
+        info = AdminClient(endpoint, timeout).server_info()
+    except (ServerFailure, MegarlError) as error:
+        raise MegarlError(f"{endpoint.name} has started, but {error}") from None
+    capacity = ServerCapacity(
+        tokens=info["max_total_num_tokens"],
+        requests=info["internal_states"][0]["effective_max_running_requests_per_dp"],
+        caches=info["attn_dp_size"] or 1,
+        page=info["page_size"],
+        shares_prefixes=not info["disable_radix_cache"],
+        overlaps=not info["disable_overlap_schedule"],
+    )
+    return replace(endpoint, capacity=capacity)
 
 
 def answers(endpoint: Endpoint, timeout: float) -> bool:

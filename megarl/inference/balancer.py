@@ -1,115 +1,248 @@
-"""The load balancer, which decides which server a request goes to and when it may be sent."""
+"""The queue in front of the servers: which request goes where, when, and for how many tokens.
+
+    Ticket --> waits, oldest group first --> Grant: a cache and a stretch --> the server --> reply
+                 ^                                                                             |
+                 `-------------------------- the response is not finished ---------------------'
+
+A ticket keeps its grant until it queues again, so a younger group cannot take its room in between.
+`kv_budget.py` says what fits.
+"""
 
 import asyncio
+import bisect
 import contextlib
-import time
-from collections import Counter
-from collections.abc import AsyncIterator
-from dataclasses import dataclass
+import itertools
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass, field
 
+from megarl.inference.kv_budget import LONGEST_STRETCH, KVCache, Prefix, TokenCount
+from megarl.inference.stopwatch import Stopwatch
 from megarl.records import Endpoint
 
+_WORTH_PREFILLING_ONCE = 32  # tokens: a shorter prompt costs less than the request that would save it
 
-@dataclass
+
+@dataclass(eq=False)
 class ServerAffinity:
-    """The server that a group's requests go to. They share it, so that their prefix is cached there."""
+    """What a group's requests have in common. They go to one cache, which then has their prompt."""
 
-    priority: tuple[int, ...] = ()  # after a pause, the requests with the lowest are sent first
-    server: Endpoint | None = None
-    version: int = -1  # the policy version at which `server` was chosen
-    survives_sync: bool = False  # keep the server after a weight sync too, as an agent's episodes do
+    priority: tuple[int, ...] = ()  # the lowest goes first
+    responses: int = 1
+    survives_sync: bool = False  # keep the cache even after a sync has emptied it, as an agent's episodes do
+    cache: KVCache | None = None
+    version: int = -1  # the policy version at which `cache` was chosen
+    prefills: dict[tuple[KVCache, Prefix], asyncio.Event] = field(default_factory=dict)  # set once done
 
 
-class Stopwatch:
-    """Adds up the time for which a condition holds."""
+@dataclass(eq=False)
+class Session:
+    """What the requests of one response have in common, over all its stretches and an agent's turns."""
 
-    def __init__(self) -> None:
-        self._before = 0.0
-        self._since: float | None = None
+    affinity: ServerAffinity = field(default_factory=ServerAffinity)
+    cache_version: int | None = None  # the oldest policy version that its cached context may come from
+    first_prompt: int | None = None  # its digest. Only this one is likely to be the whole group's.
+    queued: Stopwatch | None = None  # runs while a request waits for room
+    waiting: int = 0
 
-    def seconds(self) -> float:
-        return self._before + (0 if self._since is None else time.monotonic() - self._since)
+    def queued_seconds(self) -> float:
+        return self.queued.seconds() if self.queued else 0.0
 
-    def run(self, running: bool) -> None:
-        """Start or stop the clock. Setting the state that it already has changes nothing."""
-        self._before, self._since = self.seconds(), time.monotonic() if running else None
+
+@dataclass(frozen=True)
+class Grant:
+    """Room in a cache for one stretch of a response."""
+
+    cache: KVCache
+    tokens: int  # the most that may be sampled
+    version: int  # the servers' policy version when it was given
+    footprint: tuple[Prefix, int]
+    prefill: asyncio.Event | None  # the group's prefill, which the request must wait for unless it `leads`
+    leads: bool
+
+
+@dataclass(eq=False)
+class Ticket:
+    """One response's place in the queue, for as long as it is being generated."""
+
+    session: Session
+    prompt: Prefix
+    longest: int  # the most tokens that it may have after the prompt
+    order: tuple[tuple[int, ...], int]
+    sampled: int = 0
+    avoid: Endpoint | None = None  # where it has just failed; chosen only if there is no other server
+    grant: Grant | None = None
+    granted: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class LoadBalancer:
-    """Gives each group the least busy server, and makes requests wait during a weight sync.
+    """One worker's queue. It starts paused, since a new server has dummy weights until its first sync.
 
-    It starts paused, since a new server has dummy weights until its first sync.
+    Each of the `workers` has an equal share of every cache. With `keeps_caches`, a sync does not empty them.
     """
 
-    def __init__(self) -> None:
-        self.busy = Counter[Endpoint]()  # requests in flight; an idle server has no entry
-        self.idle = asyncio.Event()  # set while no request is in flight
-        self.idle.set()
-        self._servers: list[Endpoint] = []
-        self._requests: dict[asyncio.Timeout, Endpoint] = {}  # expiring a timeout interrupts its request
-        self._version = -1
-        self._paused = True
-        self._waiting: list[tuple[ServerAffinity, asyncio.Event]] = []
+    def __init__(self, workers: int = 1, *, keeps_caches: bool = False) -> None:
         self.serving = Stopwatch()  # runs while requests may be sent
-        self.generating = Stopwatch()  # runs while any request is in flight
+        self._workers, self._keeps_caches = workers, keeps_caches
+        self._caches: list[KVCache] = []
+        self._version, self._paused = -1, True
+        self._waiting: list[Ticket] = []  # in order
+        self._demand = TokenCount()  # of all tickets, each at its longest
+        self._numbers = itertools.count()
+        self._requests: dict[asyncio.Timeout, Endpoint] = {}  # expiring a timeout interrupts its request
+        self._dispatch_is_due = False
+
+    @property
+    def waiting(self) -> int:
+        """How many requests are in the queue."""
+        return len(self._waiting)
 
     def pause(self) -> None:
-        """Make new requests wait. Those in flight go on; `InferenceClient.pause` aborts them too."""
+        """Make new requests wait. Those in flight go on."""
         self._paused = True
         self.serving.run(False)
 
     def resume(self, version: int) -> None:
         """Let requests go again, now that the servers have this policy version."""
         self._version, self._paused = version, False
-        self._wake()
+        self._changed()
 
     def set_servers(self, servers: list[Endpoint]) -> None:
         """Replace the servers in service, and interrupt the requests in flight to any other.
 
         Those would not fail by themselves: a hung server might never close its connections.
         """
-        self._servers = servers
+        known = {(cache.server, cache.dp_rank): cache for cache in self._caches}
+        self._caches = [
+            known.get((server, rank)) or KVCache(server, rank, self._workers)
+            for server in servers
+            for rank in range(server.capacity.caches)
+        ]
         for timeout, server in self._requests.items():
             if server not in servers and not timeout.expired():
                 timeout.reschedule(0)
-        self._wake()
+        self._changed()
+
+    @contextlib.contextmanager
+    def ticket(self, session: Session, prompt: list[int], longest: int) -> Iterator[Ticket]:
+        """A place in the queue, for a response of up to `longest` tokens to this prompt."""
+        prefix = Prefix(hash(tuple(prompt)), len(prompt))
+        if session.queued is None:
+            session.queued, session.first_prompt = Stopwatch(self.serving.seconds), prefix.digest
+        ticket = Ticket(session, prefix, longest, (session.affinity.priority, next(self._numbers)))
+        self._demand.add(prefix, longest)
+        try:
+            yield ticket
+        finally:
+            self._demand.remove(prefix, longest)
+            self.release(ticket)
+
+    async def admit(self, ticket: Ticket, sampled: int) -> Grant:
+        """Wait until the stretch after `sampled` tokens may be sent. Send it before awaiting anything."""
+        ticket.sampled = sampled
+        while True:
+            grant = await self._wait_for_room(ticket)
+            if grant.prefill and not grant.leads:
+                await grant.prefill.wait()
+            if not self._paused and grant.version == self._version and grant.cache in self._caches:
+                if ticket.session.cache_version is None:
+                    ticket.session.cache_version = grant.version
+                return grant
+
+    def release(self, ticket: Ticket) -> None:
+        """Give back a ticket's room, if it has any."""
+        if grant := ticket.grant:
+            ticket.grant = None
+            grant.cache.reserved.remove(*grant.footprint)
+            if grant.prefill and grant.leads:
+                grant.prefill.set()
+        self._changed()
 
     @contextlib.asynccontextmanager
-    async def server(
-        self, affinity: ServerAffinity, avoid: Endpoint | None = None
-    ) -> AsyncIterator[Endpoint]:
-        """Wait until a request may be sent and yield its server, where it is in flight during the block.
+    async def while_in_service(self, server: Endpoint) -> AsyncIterator[None]:
+        """Interrupt the block with `TimeoutError` if the server is taken out of service."""
+        async with asyncio.timeout(None) as timeout:
+            self._requests[timeout] = server
+            try:
+                yield
+            finally:
+                del self._requests[timeout]
 
-        `avoid` is the server on which it has just failed, and is chosen only if there is no other. Raises
-        `TimeoutError` if the server is taken out of service during the block.
-        """
-        while self._paused or not self._servers:
-            self._waiting.append((affinity, woken := asyncio.Event()))
-            await woken.wait()
-        # A weight sync empties every prefix cache, so a group then loses nothing by moving.
-        may_move = affinity.version != self._version and not affinity.survives_sync
-        if affinity.server not in self._servers or affinity.server == avoid or may_move:
-            affinity.server = min(self._servers, key=lambda server: (server == avoid, self.busy[server]))
-            affinity.version = self._version
-        server = affinity.server
-        assert server is not None
-        self.busy[server] += 1
-        self.idle.clear()
-        self.generating.run(True)
+    async def _wait_for_room(self, ticket: Ticket) -> Grant:
+        self.release(ticket)
+        ticket.granted.clear()
+        bisect.insort(self._waiting, ticket, key=lambda each: each.order)
+        _count_waiting(ticket.session, +1)
         try:
-            async with asyncio.timeout(None) as timeout:
-                self._requests[timeout] = server
-                yield server
+            await ticket.granted.wait()
         finally:
-            del self._requests[timeout]
-            self.busy -= Counter([server])
-            if not self.busy:
-                self.idle.set()
-                self.generating.run(False)
+            _count_waiting(ticket.session, -1)
+            if not ticket.granted.is_set():
+                self._waiting.remove(ticket)
+        assert ticket.grant is not None
+        return ticket.grant
 
-    def _wake(self) -> None:
-        """Have the waiting requests check again whether they may go, in order of priority."""
-        self.serving.run(not self._paused and bool(self._servers))
-        waiting, self._waiting = self._waiting, []
-        for _, woken in sorted(waiting, key=lambda pair: pair[0].priority):
-            woken.set()
+    def _changed(self) -> None:
+        """Dispatch once the tasks that are ready have run, so that a group's tickets are seen together."""
+        self.serving.run(not self._paused and bool(self._caches))
+        if not self._dispatch_is_due:
+            self._dispatch_is_due = True
+            asyncio.get_running_loop().call_soon(self._dispatch)
+
+    def _dispatch(self) -> None:
+        """Grant room in order. No ticket overtakes an older one that waits for the same cache."""
+        self._dispatch_is_due = False
+        if self._paused:
+            return
+        open_caches, still_waiting = dict.fromkeys(self._caches), []
+        is_crowded = self._demand.tokens > sum(cache.max_tokens for cache in self._caches)
+        for place, ticket in enumerate(self._waiting):
+            if not open_caches:
+                still_waiting += self._waiting[place:]
+                break
+            cache = self._cache_for(ticket, list(open_caches))
+            if cache not in open_caches or not self._grant(ticket, cache, is_crowded):
+                open_caches.pop(cache, None)
+                still_waiting.append(ticket)
+        self._waiting = still_waiting
+
+    def _cache_for(self, ticket: Ticket, open_caches: list[KVCache]) -> KVCache:
+        """The group's cache, or the emptiest if it has none or would lose nothing by moving."""
+        affinity = ticket.session.affinity
+        kept = self._keeps_caches or affinity.survives_sync or affinity.version == self._version
+        if kept and (cache := affinity.cache) and cache in self._caches and cache.server != ticket.avoid:
+            return cache
+        return min(
+            open_caches,
+            key=lambda each: (each.server == ticket.avoid, each.reserved.tokens / each.max_tokens),
+        )
+
+    def _grant(self, ticket: Ticket, cache: KVCache, is_crowded: bool) -> bool:
+        """Reserve the ticket's next stretch in this cache, or return False if it does not fit."""
+        session, affinity = ticket.session, ticket.session.affinity
+        version = session.cache_version if self._keeps_caches else None
+        prefix = ticket.prompt._replace(version=self._version if version is None else version)
+        tokens = min(ticket.longest - ticket.sampled, LONGEST_STRETCH)
+        if is_crowded:
+            contenders = -(-self._demand.requests // len(self._caches))
+            tokens = min(tokens, cache.crowded_stretch(ticket.sampled, contenders))
+        footprint = cache.footprint(prefix, ticket.sampled + tokens)
+        if not cache.fits(*footprint):
+            return False
+        cache.reserved.add(*footprint)
+        affinity.cache, affinity.version = cache, self._version
+
+        # Requests that reach a server together each prefill the prompt. So one goes ahead, for one token.
+        prefill, leads = None, False
+        is_shared = affinity.responses > 1 and prefix.digest == session.first_prompt
+        if is_shared and footprint[0].length >= _WORTH_PREFILLING_ONCE:
+            leads = (cache, prefix) not in affinity.prefills
+            prefill = affinity.prefills.setdefault((cache, prefix), asyncio.Event())
+        ticket.grant = Grant(cache, 1 if leads else tokens, self._version, footprint, prefill, leads)
+        ticket.granted.set()
+        return True
+
+
+def _count_waiting(session: Session, change: int) -> None:
+    assert session.queued is not None
+    session.waiting += change
+    session.queued.run(session.waiting > 0)

@@ -1,8 +1,8 @@
 """The client that generates on SGLang servers, and carries partial rollouts across weight syncs.
 
-A weight sync does not wait for long responses to end. `pause` aborts the requests in flight, and SGLang
-answers each with the tokens that it has sampled so far. Those stay in the `Generation`. When the balancer
-resumes, `complete` sends prompt + tokens as a new request, and the new weights go on from there:
+A weight sync does not wait for long responses to end. With `sync.pause: abort`, SGLang answers each request
+with the tokens that it has sampled so far. Those stay in the `Generation`. After the sync, `complete` sends
+prompt + tokens as a new request, and the new weights go on from there:
 
     request 1   [prompt]          -> a b c   (aborted)      policy version 4
                     pause, sync the weights, resume
@@ -14,24 +14,35 @@ resumes, `complete` sends prompt + tokens as a new request, and the new weights 
 Each token keeps the logprob, routes and policy version that it was sampled with. The price is that the new
 weights prefill `[prompt a b c]` again. A request that fails is sent again in the same way, to another server
 if there is one.
+
+With `in_place`, request 1 just goes on, and `d e <eos>` attend to the keys and values of version 4. The
+prefix cache is then never emptied, so each response names the version that it began with as part of its key.
 """
 
 import asyncio
 import contextlib
-from dataclasses import dataclass
+import json
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from typing import Any
 
 import aiohttp
 
 from megarl.config.rollout import RolloutConfig
+from megarl.config.sync import PauseMode
 from megarl.errors import MegarlError
-from megarl.inference.balancer import LoadBalancer, ServerAffinity
+from megarl.inference.balancer import Grant, LoadBalancer, Session
 from megarl.inference.generation import Generation, SamplingParams
+from megarl.inference.kv_budget import KVCache
+from megarl.inference.stopwatch import Stopwatch
 from megarl.records import Endpoint
 
 FIRST_BACKOFF_SECONDS = 0.5
 _ABORT_AGAIN_SECONDS = 0.1
-_ABORT_TIMEOUT_SECONDS = 5
+_PAUSE_TIMEOUT_SECONDS = 5
+_READERS = 4  # replies that are in memory at once. With routes, each may be megabytes.
 
 
 class Rejected(Exception):
@@ -47,8 +58,36 @@ class RequestCounts:
     """A client's running totals."""
 
     generated_tokens: int = 0
-    reprefill_tokens: int = 0  # that a server read again, to continue a partial rollout
+    prefill_tokens: int = 0  # that a server read for a response's first stretch, and did not have cached
+    reprefill_tokens: int = 0  # that a server read again, for a later stretch
+    retractions: int = 0
     retries: int = 0
+
+
+class _Tracker:
+    """Counts the requests that are at some stage, by their cache."""
+
+    def __init__(self) -> None:
+        self.caches = Counter[KVCache]()  # one with none has no entry
+        self.stopwatch = Stopwatch()  # runs while there is any
+        self.none = asyncio.Event()
+        self.none.set()
+
+    @contextlib.contextmanager
+    def counting(self, cache: KVCache) -> Iterator[None]:
+        self._add(cache, +1)
+        try:
+            yield
+        finally:
+            self._add(cache, -1)
+
+    def _add(self, cache: KVCache, change: int) -> None:
+        self.caches += Counter({cache: change})
+        self.stopwatch.run(bool(self.caches))
+        if self.caches:
+            self.none.clear()
+        else:
+            self.none.set()
 
 
 class InferenceClient:
@@ -58,92 +97,165 @@ class InferenceClient:
     servers and resumed.
     """
 
-    def __init__(self, config: RolloutConfig) -> None:
-        self.balancer = LoadBalancer()
+    def __init__(self, config: RolloutConfig, pause: PauseMode = "abort") -> None:
+        self._config, self._in_place = config, pause == "in_place"
+        self.balancer = LoadBalancer(config.workers, keeps_caches=self._in_place)
         self.counts = RequestCounts()
-        self._config = config
+        self._running = _Tracker()  # from being sent until the server begins to answer
+        self._unsettled = _Tracker()  # until the answer is in its `Generation`
+        self._readers, self._decoder = asyncio.Semaphore(_READERS), ThreadPoolExecutor(1)
         # Close idle connections before SGLang does, or a request could be sent on one that it is closing.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
         timeout = aiohttp.ClientTimeout(total=config.request_timeout)
-        self._session = aiohttp.ClientSession(connector=connector, timeout=timeout)
+        self._http = aiohttp.ClientSession(connector=connector, timeout=timeout)
 
-    async def complete(
-        self, generation: Generation, sampling: SamplingParams, affinity: ServerAffinity
-    ) -> None:
+    def generating_seconds(self) -> float:
+        """The time so far for which any request was in flight."""
+        return self._unsettled.stopwatch.seconds()
+
+    async def complete(self, generation: Generation, sampling: SamplingParams, session: Session) -> None:
         """Extend the generation in place until it is finished, through weight syncs and failed servers.
 
         Raises `Rejected` if a server refuses the request as invalid, and `MegarlError` if it still fails
         after `rollout.retries` retries in a row.
         """
-        failures, avoid = 0, None
-        while not generation.finished(sampling):
-            try:
-                async with self.balancer.server(affinity, avoid) as server:
-                    self._extend(generation, await self._generate(server, generation, sampling), sampling)
-                failures, avoid = 0, None
-            except TimeoutError:
-                # The balancer took the server out of service. That does not count against this request.
-                self.counts.retries += 1
-            except _Failed as error:
-                if failures == self._config.retries:
-                    tries = f"{failures + 1} times in a row (rollout.retries)"
-                    raise MegarlError(f"a request failed {tries}, last on {server.name}: {error}") from None
-                self.counts.retries += 1
-                await asyncio.sleep(FIRST_BACKOFF_SECONDS * 2 ** min(failures, 6))
-                failures, avoid = failures + 1, server
+        failures = 0
+        with self.balancer.ticket(session, generation.prompt, sampling.max_new_tokens) as ticket:
+            while not generation.finished(sampling):
+                grant = await self.balancer.admit(ticket, len(generation.tokens))
+                server = grant.cache.server
+                try:
+                    with self._unsettled.counting(grant.cache):
+                        await self._stretch(generation, sampling, session, grant)
+                    failures, ticket.avoid = 0, None
+                except TimeoutError:
+                    # The balancer took the server out of service. That does not count against this request.
+                    self.counts.retries += 1
+                except _Failed as error:
+                    if failures == self._config.retries:
+                        tries = f"a request failed {failures + 1} times in a row (rollout.retries)"
+                        raise MegarlError(f"{tries}, last on {server.name}: {error}") from None
+                    self.counts.retries += 1
+                    self.balancer.release(ticket)
+                    await asyncio.sleep(FIRST_BACKOFF_SECONDS * 2 ** min(failures, 6))
+                    failures, ticket.avoid = failures + 1, server
 
     async def pause(self) -> None:
-        """Abort the requests in flight and send no more, until the balancer is resumed.
+        """Make the servers ready for new weights, and send no more until the balancer is resumed."""
+        if self._in_place:
+            self.balancer.pause()
+            await asyncio.gather(*map(self._await_prefills, self._running.caches))
+        else:
+            await self._abort()
 
-        On return, every token sampled so far is in its `Generation`. SGLang's own pause would abort requests
-        too, but sleeps for a second if it finds any.
-        """
-        self.balancer.pause()
-        while self.balancer.busy:  # Repeat, as an abort misses requests that have not reached the server yet.
-            await asyncio.gather(*map(self._abort_all, self.balancer.busy))
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.balancer.idle.wait(), _ABORT_AGAIN_SECONDS)
+    async def drain(self) -> None:
+        """Abort all requests, and wait until every token sampled so far is in its `Generation`."""
+        await self._abort()
+        await self._unsettled.none.wait()
 
     async def close(self) -> None:
-        await self._session.close()
+        await self._http.close()
+        self._decoder.shutdown(wait=False)
 
-    def _extend(self, generation: Generation, reply: dict[str, Any], sampling: SamplingParams) -> None:
-        """Add a reply to its generation, and count the tokens that were generated and prefilled again."""
-        if generation.tokens and reply["output_ids"]:
-            cached = reply["meta_info"]["cached_tokens"]
-            self.counts.reprefill_tokens += len(generation.prompt) + len(generation.tokens) - cached
-        self.counts.generated_tokens += len(reply["output_ids"])
-        generation.extend(reply, sampling)
+    async def _abort(self) -> None:
+        """Return once the servers are idle. Their replies may still be on the way, or being decoded.
 
-    async def _generate(
-        self, server: Endpoint, generation: Generation, sampling: SamplingParams
-    ) -> dict[str, Any]:
-        body = generation.request(sampling)
-        reply: dict[str, Any] = await self._post(server, "generate", server.api_key, body)
-        reason = reply["meta_info"]["finish_reason"]
-        # SGLang reports errors as aborts too. Unlike the abort of a pause, they have a status code.
-        if reason["type"] == "abort" and reason.get("status_code"):
-            raise (Rejected if reason["status_code"] == 400 else _Failed)(reason.get("message"))
-        return reply
+        SGLang's own pause would abort requests too, but sleeps for a second if it finds any.
+        """
+        self.balancer.pause()
+        while self._running.caches:  # Repeat, as an abort misses requests that have not reached the server.
+            servers = {cache.server for cache in self._running.caches}
+            await asyncio.gather(*(self._try(s, "abort_request", {"abort_all": True}) for s in servers))
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._running.none.wait(), _ABORT_AGAIN_SECONDS)
 
-    async def _abort_all(self, server: Endpoint) -> None:
-        # If the server is gone, its requests fail by themselves.
-        with contextlib.suppress(_Failed, Rejected, TimeoutError):
-            abort = self._post(server, "abort_request", server.admin_key, {"abort_all": True})
-            await asyncio.wait_for(abort, _ABORT_TIMEOUT_SECONDS)
+    async def _await_prefills(self, cache: KVCache) -> None:
+        """Wait until every request has its first token, by sending one more: they are served in order.
 
-    async def _post(self, server: Endpoint, route: str, key: str, body: dict[str, Any]) -> Any:
-        """POST to one of SGLang's routes. Raises `Rejected` for HTTP 400, and `_Failed` for the rest."""
-        headers = {"Authorization": f"Bearer {key}"}
+        No response then starts under new weights from an old prefix, and the step under way is a decode.
+        """
+        probe = {"input_ids": [0], "sampling_params": {"max_new_tokens": 1}}
+        await self._try(cache.server, "generate", probe | _placement(cache))
+
+    async def _stretch(
+        self, generation: Generation, sampling: SamplingParams, session: Session, grant: Grant
+    ) -> None:
+        """Sample up to `grant.tokens` more tokens into the generation."""
+        server, before = grant.cache.server, len(generation.tokens)
+        body = generation.request(replace(sampling, max_new_tokens=before + grant.tokens))
+        body |= _placement(grant.cache)
+        if self._in_place:
+            body["extra_key"] = str(session.cache_version)
+        async with contextlib.AsyncExitStack() as reading:
+            async with self.balancer.while_in_service(server):
+                with self._plain_errors():
+                    with self._running.counting(grant.cache):
+                        response = await reading.enter_async_context(self._post(server, "generate", body))
+                    await reading.enter_async_context(self._readers)
+                    data = await _read(response)
+            # In a thread, since a sync may need this event loop meanwhile.
+            loop = asyncio.get_running_loop()
+            meta = await loop.run_in_executor(self._decoder, _extend, generation, sampling, data)
+        if len(generation.tokens) > before:
+            self._count(generation, before, meta)
+            if self._in_place:
+                generation.correct_versions(before, grant.version, late=server.capacity.overlaps)
+
+    def _count(self, generation: Generation, before: int, meta: dict[str, Any]) -> None:
+        read = len(generation.prompt) + before - meta["cached_tokens"]
+        if before:  # the last token sampled has never been an input, so it is not read *again*
+            self.counts.reprefill_tokens += read - 1
+        else:
+            self.counts.prefill_tokens += read
+        self.counts.generated_tokens += len(generation.tokens) - before
+        self.counts.retractions += meta.get("num_retractions", 0)  # an aborted request's reply may lack it
+
+    async def _try(self, server: Endpoint, route: str, body: dict[str, Any]) -> None:
+        """Make a call of a pause. If the server is gone, its requests and its sync fail by themselves."""
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+            async with asyncio.timeout(_PAUSE_TIMEOUT_SECONDS), self._post(server, route, body) as response:
+                await response.read()
+
+    def _post(
+        self, server: Endpoint, route: str, body: dict[str, Any]
+    ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        key = server.api_key if route == "generate" else server.admin_key
+        return self._http.post(f"{server.url}/{route}", json=body, headers={"Authorization": f"Bearer {key}"})
+
+    @contextlib.contextmanager
+    def _plain_errors(self) -> Iterator[None]:
         try:
-            async with self._session.post(f"{server.url}/{route}", json=body, headers=headers) as response:
-                if response.status == 200:
-                    return await response.json(content_type=None)
-                text = f"HTTP {response.status}: {await response.text(errors='replace'):.300}"
-                raise (Rejected if response.status == 400 else _Failed)(text)
+            yield
         except TimeoutError:
-            raise _Failed(
-                f"no reply within rollout.request_timeout ({self._config.request_timeout:g} s)"
-            ) from None
-        except (aiohttp.ClientError, ValueError) as error:
+            limit = f"rollout.request_timeout ({self._config.request_timeout:g} s)"
+            raise _Failed(f"no reply within {limit}") from None
+        except aiohttp.ClientError as error:
             raise _Failed(f"{type(error).__name__}: {error}") from None
+
+
+def _placement(cache: KVCache) -> dict[str, int]:
+    """The field that sends a request to this cache. Without it SGLang takes its DP ranks in turn."""
+    return {"routed_dp_rank": cache.dp_rank} if cache.server.capacity.caches > 1 else {}
+
+
+async def _read(response: aiohttp.ClientResponse) -> bytes:
+    """A reply's body. Raises `Rejected` for HTTP 400, and `_Failed` for any other error."""
+    if response.status == 200:
+        return await response.read()
+    text = f"HTTP {response.status}: {await response.text(errors='replace'):.300}"
+    raise (Rejected if response.status == 400 else _Failed)(text)
+
+
+def _extend(generation: Generation, sampling: SamplingParams, data: bytes) -> dict[str, Any]:
+    """Decode a reply into its generation, and return its `meta_info`."""
+    try:
+        reply = json.loads(data)
+    except ValueError as error:
+        raise _Failed(f"its reply is not JSON: {error}") from None
+    reason = reply["meta_info"]["finish_reason"]
+    # SGLang reports errors as aborts too. Unlike the abort of a pause, they have a status code.
+    if reason["type"] == "abort" and reason.get("status_code"):
+        raise (Rejected if reason["status_code"] == 400 else _Failed)(reason.get("message"))
+    generation.extend(reply, sampling)
+    meta: dict[str, Any] = reply["meta_info"]
+    return meta

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from megarl.config.rollout import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, ServersConfig
 from megarl.errors import MegarlError
-from megarl.inference.admin import answers, is_ready
+from megarl.inference.admin import answers, is_ready, with_capacity
 from megarl.records import Endpoint
 
 _PROBE_SECONDS = 2  # short, so that a lost server is out of service before requests use up their retries
@@ -37,7 +37,7 @@ class ExternalServer:
         self._stopped.clear()
         # It may have been restarted. A new incarnation is sent all the weights, whatever it had before.
         self._endpoint = replace(self._endpoint, incarnation=self._endpoint.incarnation + 1)
-        return self._endpoint
+        return await asyncio.to_thread(with_capacity, self._endpoint, self._config.start_timeout)
 
     async def watch(self) -> str | None:
         """Probe the server until it fails or `stop` is called. Returns the cause, or None if it has hung."""

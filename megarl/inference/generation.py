@@ -1,12 +1,13 @@
 """A response while it is being generated, and its translation to and from SGLang's `/generate`."""
 
-import base64
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pybase64
 
 from megarl.errors import MegarlError
+from megarl.models import Architecture
 from megarl.records import Trajectory
 
 _NO_ROUTES = (
@@ -25,6 +26,10 @@ class RouteFormat:
     experts: int
     top_k: int
 
+    @classmethod
+    def of(cls, model: Architecture) -> "RouteFormat":
+        return cls(model.num_layers, model.moe_layers, model.num_experts, model.top_k)
+
     def decode(self, encoded: str | None, rows: int) -> np.ndarray:
         """Decode and check the routes in a server's reply, which should cover `rows` tokens.
 
@@ -36,15 +41,16 @@ class RouteFormat:
                 "a server returned no routed experts; rollout.replay_routes needs its flag "
                 "--enable-return-routed-experts, and `return_routed_experts` must reach it with each request"
             )
-        flat = np.frombuffer(base64.b64decode(encoded), "<i4")
+        flat = np.frombuffer(pybase64.b64decode(encoded, validate=True), "<i4")
         if len(flat) != rows * self.layers * self.top_k:
             expected = f"{rows} tokens x {self.layers} layers x {self.top_k}"
             raise MegarlError(f"a server returned {len(flat)} routed experts instead of {expected}")
-        routes = flat.reshape(rows, self.layers, self.top_k)[:, self.moe_layers]
+        routes = flat.reshape(rows, self.layers, self.top_k).take(self.moe_layers, axis=1)
         if routes.min() < 0 or routes.max() >= self.experts:
             raise MegarlError(f"a server returned a routed expert outside 0 to {self.experts - 1}")
         routes = routes.astype(np.min_scalar_type(self.experts - 1))
-        if any((routes[..., :k] == routes[..., k, None]).any() for k in range(1, self.top_k)):
+        choices = np.ascontiguousarray(routes.reshape(-1, self.top_k).T)  # long rows compare quickly
+        if any((choices[:k] == choices[k]).any() for k in range(1, self.top_k)):
             raise MegarlError(
                 "a server routed one token to the same expert twice" if routes.any() else _NO_ROUTES
             )
@@ -76,9 +82,7 @@ class Generation:
     versions: list[int] = field(default_factory=list)  # the policy version that sampled each token
     routes: list[np.ndarray] = field(default_factory=list)  # [rows, MoE layers, top-k] from each reply
     stopped: bool = False  # it ended at a stop token or stop string, and not at the limit on length
-    known_rows: int = (
-        0  # leading rows of routes that are not in `routes`, as an agent's earlier turns have them
-    )
+    known_rows: int = 0  # leading rows that are not in `routes`, as an agent's earlier turns have them
 
     def finished(self, sampling: SamplingParams) -> bool:
         return self.stopped or len(self.tokens) >= sampling.max_new_tokens
@@ -112,18 +116,25 @@ class Generation:
         logprobs = [logprob for logprob, *_ in meta["output_token_logprobs"]]
         if len(logprobs) != len(tokens) or None in logprobs or not np.isfinite(logprobs).all():
             raise MegarlError("a server did not return a finite logprob for each token")
-        version = str(meta["weight_version"])
-        if not version.isdigit():
-            raise MegarlError(f"a server generated with weights that megarl did not send ({version!r})")
+        versions = _versions(meta["weight_versions"], len(tokens))
         if sampling.routes:
             # The last token has no row, since it has not been an input yet.
             rows = len(self.prompt) + len(self.tokens) + len(tokens) - 1 - self._rows
             self.routes.append(sampling.routes.decode(meta.get("routed_experts"), rows))
         self.tokens += tokens
         self.logprobs += logprobs
-        self.versions += [int(version)] * len(tokens)
+        self.versions += versions
         # A request that is aborted just as it samples a stop token is reported as aborted.
         self.stopped = meta["finish_reason"]["type"] == "stop" or tokens[-1] in sampling.stop_ids
+
+    def correct_versions(self, start: int, sent_at: int, *, late: bool) -> None:
+        """Mend the versions of a stretch that was asked for at version `sent_at`, and may span syncs.
+
+        A `late` server has one more token under way when it pauses, and labels it with the version after.
+        The first token counts as `sent_at` in any case, since its prompt's cache may be that old.
+        """
+        labels = self.versions[start:]
+        self.versions[start:] = [sent_at, *(labels[:-1] if late else labels[1:])]
 
     def stop_after(self, count: int) -> None:
         """Keep the first `count` sampled tokens and end there, as when a stop string is found in the text."""
@@ -150,3 +161,15 @@ class Generation:
             truncated=not self.stopped,
             reward=reward,
         )
+
+
+def _versions(spans: list[dict[str, Any]], tokens: int) -> list[int]:
+    """Each token's policy version, from the spans in a reply."""
+    versions = []
+    for span in spans:
+        if not (version := str(span["version"])).isdigit():
+            raise MegarlError(f"a server generated with weights that megarl did not send ({version!r})")
+        versions += [int(version)] * (span["end"] - span["start"])
+    if len(versions) != tokens:
+        raise MegarlError(f"a server gave the weights' version for {len(versions)} of {tokens} tokens")
+    return versions

@@ -8,11 +8,10 @@ import os
 
 from setproctitle import setproctitle
 
-from megarl.cpu.compiler import skip_compiler
 from megarl.cpu.sglang import import_sglang
 from megarl.inference import launch
 from megarl.processes.forkserver import serve_forks
-from megarl.processes.startup import heavy_imports, import_transformers
+from megarl.processes.startup import heavy_imports
 
 
 def _run_server() -> None:
@@ -27,7 +26,5 @@ if __name__ == "__main__":
     # Also lets SGLang name its processes: setproctitle cannot begin once the environment has been replaced.
     setproctitle("sglang::fork_server")
     with heavy_imports():
-        import_transformers()
-        skip_compiler()
         import_sglang()
     serve_forks(_run_server)

@@ -15,7 +15,7 @@ from megarl.cluster.gpus import local_gpus
 from megarl.config.rollout import ServersConfig
 from megarl.config.server_flags import flag_name
 from megarl.errors import MegarlError
-from megarl.inference.admin import answers, is_ready
+from megarl.inference.admin import answers, is_ready, with_capacity
 from megarl.inference.launch import Launch
 from megarl.inference.sglang_flags import server_settings
 from megarl.models import read_architecture
@@ -98,8 +98,8 @@ class ServerProcess:
                 limit = f"rollout.servers.start_timeout ({spec.servers.start_timeout:g} s)"
                 raise MegarlError(f"{self.name} was not ready within {limit}. {log_tail(log)}")
             time.sleep(0.05)
-        self._endpoint = endpoint
-        return endpoint
+        self._endpoint = endpoint if follower else with_capacity(endpoint, spec.servers.start_timeout)
+        return self._endpoint
 
     def watch(self) -> str | None:
         """Block until the server fails. Returns a message if it has stopped, or None if it has hung."""

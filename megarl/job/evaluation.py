@@ -118,7 +118,7 @@ async def _sample(
 ) -> dict[str, list[EvalGroup]]:
     """Generate and score every set, with the sampler that a run's workers use."""
     async with contextlib.AsyncExitStack() as cleanup:
-        client = InferenceClient(config.rollout)
+        client = InferenceClient(config.rollout.model_copy(update={"workers": 1}))
         cleanup.push_async_callback(client.close)
         client.balancer.set_servers(servers)
         client.balancer.resume(step)

@@ -38,8 +38,8 @@ class ThroughputMeter:
         microbatches = [
             each for update in batch.updates if update.loss_tokens for each in update.microbatches
         ]
-        lengths = np.concatenate([np.zeros(0), *(each.lengths for each in microbatches)])
-        shared = np.concatenate([np.zeros(0), *map(_shared_lengths, microbatches)])
+        lengths = np.concatenate([np.zeros(0), *(each.lengths for each in microbatches)], dtype=np.float64)
+        shared = np.concatenate([np.zeros(0), *map(_shared_lengths, microbatches)], dtype=np.float64)
         mixing = sum(
             count * (block.mixing_multiply_adds(lengths) - block.mixing_multiply_adds(shared))
             for block, count in self._block_counts.items()
@@ -76,9 +76,9 @@ class ThroughputMeter:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def _shared_lengths(microbatch: Microbatch) -> NDArray[np.int64]:
+def _shared_lengths(microbatch: Microbatch) -> NDArray[np.int32]:
     """For each sequence, how many of its first tokens are computed as part of an earlier one."""
     if microbatch.rows is None:
-        return np.zeros(len(microbatch.lengths), np.int64)
+        return np.zeros(len(microbatch.lengths), np.int32)
     rows_so_far = np.maximum.accumulate(microbatch.rows[microbatch.lengths.cumsum() - 1] + 1)
     return microbatch.lengths - np.diff(rows_so_far, prepend=0)

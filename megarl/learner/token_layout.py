@@ -66,7 +66,7 @@ class TokenLayout:
         # Where nothing is shared, whole sequences let Transformer Engine use its ring attention.
         if count == len(rows) and len((plain := cls._end_to_end(real, parallel)).paths) <= count + filler:
             return plain
-        paths = np.append(rows, np.arange(count, count + filler))
+        paths = np.concatenate([rows, np.arange(count, count + filler)], dtype=np.int64)
         tree = cls(rows.astype(np.int64), paths, _with_filler(real, filler), parallel.cp, shared=True)
         # Both sums count each pair of a row and its ancestor, unless a subtree's rows are not adjacent.
         if (tree.end - np.arange(tree.size)).sum() != (tree.position + 1).sum():

@@ -137,7 +137,7 @@ class BinPacker:
     def _fill(self, pieces: list[Bin]) -> list[Bin]:
         """Put the pieces into evenly filled bins, as many for each slot."""
         largest_first = sorted(pieces, key=lambda each: -each.rows)
-        count = math.ceil(max(1, self._distinct, self._forest.footprints.sum()) / self._capacity)
+        count = math.ceil(max(1, self._distinct, int(self._forest.footprints.sum())) / self._capacity)
         while True:
             count += -count % self._slots
             bins = [Bin([], 0, 0)] * count

@@ -93,7 +93,7 @@ class Collector:
             await asyncio.sleep(min(patience, _PING_SECONDS))
 
     async def pause(self) -> None:
-        """Cut off all generation. Each response keeps the tokens that it has so far."""
+        """Stop generation for a weight sync. Each response keeps the tokens that it has so far."""
         await gather_or_cancel(worker.pause() for worker in self._workers)
 
     async def resume(self, version: int) -> None:
@@ -139,7 +139,6 @@ class Collector:
         """
         assert self._version is not None
         (drafts := folder / DRAFTS).mkdir()
-        await self.pause()
         references: dict[Draw, Reference[Samples]] = {}
         for unfinished in await gather_or_cancel(worker.unfinished() for worker in self._workers):
             references |= unfinished

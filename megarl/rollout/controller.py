@@ -22,6 +22,7 @@ lengths and references, so its time and memory do not grow with them. Evaluation
 """
 
 import asyncio
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,6 +68,7 @@ class Controller:
         self._batches: list[list[Reference[Batch]]] = []  # [data rank][pipeline stage]
         self._packing: asyncio.Task[PackedStep] | None = None  # the next step's, while this one trains
         self._counts_at_batch = WorkerCounts()  # the workers' totals when the latest batch was made
+        self._paused_at = 0.0
         self._workers_started = asyncio.Event()
         self._sandbox_budget = CreateBudget(config.agent.sandbox)
 
@@ -111,6 +113,7 @@ class Controller:
 
     async def pause(self, version: int) -> list[Endpoint]:
         """Stop all generation, and return the servers that do not have this policy version yet."""
+        self._paused_at = time.monotonic()
         await self.collector.pause()
         return self._fleet.begin_sync(version)
 
@@ -119,7 +122,10 @@ class Controller:
         while_training = await self._counts() - self._counts_at_batch
         await self._fleet.end_sync(version, servers, failed)
         await self.collector.resume(version)
-        return {"rollout/overlapped_tokens": while_training.generated_tokens}
+        return {
+            "rollout/overlapped_tokens": while_training.generated_tokens,
+            "sync/pause_seconds": time.monotonic() - self._paused_at,
+        }
 
     async def wait_for_batch(self) -> None:
         """Wait until the next step's groups are ready. It takes none, so a run may safely stop here."""

@@ -32,6 +32,8 @@ class WorkerCounts:
 
     generated_tokens: int = 0
     reprefill_tokens: int = 0  # that a server read again, to continue a partial rollout
+    prefill_tokens: int = 0
+    retractions: int = 0
     request_retries: int = 0
     generate_seconds: float = 0.0  # with a request in flight, over the number of workers: the sum is a mean
     scored_responses: int = 0
@@ -66,6 +68,8 @@ def step_metrics(entries: list[Entry], version: int, drops: list[Drop], counts: 
         "rollout/too_long": sum(drop.reason == DropReason.TOO_LONG for drop in drops),
         **{f"rollout/reward_{status}": counts.reward_failures[status] / scored for status in FAILURES},
         "rollout/generated_tokens": counts.generated_tokens,
+        "rollout/prefill_tokens": counts.prefill_tokens,
+        "rollout/retractions": counts.retractions,
         "rollout/reprefill_tokens": counts.reprefill_tokens,
         "rollout/retries": counts.request_retries,
         "perf/generate_seconds": counts.generate_seconds,

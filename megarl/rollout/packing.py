@@ -49,6 +49,12 @@ class GroupSizes:
     episodes: int
     prefixes: SharedPrefixes | None = None  # None if only the lengths are known, as in `megarl plan`
 
+    @classmethod
+    def of(cls, group: Group) -> "GroupSizes":
+        lengths = [len(t.tokens) - 1 for t in group.trajectories]
+        loss_tokens = [int(t.loss_mask[1:].sum()) for t in group.trajectories]
+        return cls(lengths, loss_tokens, len(group.episodes()), SharedPrefixes.of(group))
+
 
 @dataclass(frozen=True)
 class UpdatePlan:
@@ -110,12 +116,17 @@ def pack(
     layout: BatchLayout,
     top_k: int | None,
     version: int,
+    *,
+    old_caches: bool = False,
 ) -> Iterator[Batch]:
     """Build the batch that `plans` describe, for each pipeline stage in turn. Only their routes differ.
 
-    `version` is the policy version being trained. `top_k` is None without routing replay.
+    `version` is the policy version being trained. `top_k` is None without routing replay. With `old_caches`
+    an episode kept its KV cache through syncs, so all its tokens are as stale as its first.
     """
     totals = {number: _episode_tokens(group) for number, group in groups.items()}
+    if old_caches:
+        groups = {number: _as_old_as_their_caches(group) for number, group in groups.items()}
 
     def without_routes(places: list[SequenceIndex]) -> tuple[Microbatch, list[Trajectory]]:
         rows = None
@@ -148,6 +159,14 @@ def _episode_tokens(group: Group) -> list[int]:
     for episode in group.episodes():
         totals += [sum(int(t.loss_mask.sum()) for t in episode)] * len(episode)
     return totals
+
+
+def _as_old_as_their_caches(group: Group) -> Group:
+    trajectories = []
+    for episode in group.episodes():
+        oldest = min(t.versions[t.loss_mask].min() for t in episode)
+        trajectories += [replace(t, versions=np.minimum(t.versions, oldest)) for t in episode]
+    return replace(group, trajectories=trajectories)
 
 
 def _routes(members: list[Trajectory], layers: Sequence[int], top_k: int | None) -> NDArray[Any] | None:

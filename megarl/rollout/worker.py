@@ -30,7 +30,7 @@ from megarl.rewards.scorer import Scorer
 from megarl.rewards.scores import FAILURES
 from megarl.rollout.buffer import Entry
 from megarl.rollout.metrics import WorkerCounts
-from megarl.rollout.packing import SharedPrefixes, UpdatePlan, pack
+from megarl.rollout.packing import GroupSizes, UpdatePlan, pack
 from megarl.rollout.resume import Samples, read_samples, unscored, write_samples
 from megarl.rollout.staleness import Drop
 from megarl.rundir.samples import Example, example_of, expert_load, write_dump
@@ -63,7 +63,7 @@ class Worker:
     async def start(self) -> None:
         """Load the tokenizer and the user's code. Requests wait until the first `resume`."""
         config = self._config
-        self._client = InferenceClient(config.rollout)
+        self._client = InferenceClient(config.rollout, config.sync.pause)
         self._sampler = await start_sampler(
             config, self._architecture, self._model, self._client, self._reserve
         )
@@ -77,7 +77,7 @@ class Worker:
         await self._client.close()
 
     async def pause(self) -> None:
-        """Cut off all requests. Each response keeps the tokens that it has so far."""
+        """Stop generation for a weight sync. Each response keeps the tokens that it has so far."""
         await self._client.pause()
 
     async def resume(self, version: int) -> None:
@@ -94,8 +94,10 @@ class Worker:
         return WorkerCounts(
             generated_tokens=requests.generated_tokens,
             reprefill_tokens=requests.reprefill_tokens,
+            prefill_tokens=requests.prefill_tokens,
+            retractions=requests.retractions,
             request_retries=requests.retries,
-            generate_seconds=self._client.balancer.generating.seconds() / self._config.rollout.workers,
+            generate_seconds=self._client.generating_seconds() / self._config.rollout.workers,
             scored_responses=responses.total(),
             reward_failures=Counter({status: responses[status] for status in FAILURES}),
         )
@@ -131,7 +133,10 @@ class Worker:
         top_k = self._architecture.top_k if self._sampler.training.routes else None
 
         def work() -> list[Reference[Batch]]:
-            return [self._store.put(batch) for batch in pack(fetched, plans, layout, top_k, version)]
+            batches = pack(
+                fetched, plans, layout, top_k, version, old_caches=self._config.sync.pause == "in_place"
+            )
+            return [self._store.put(batch) for batch in batches]
 
         return await asyncio.to_thread(work)
 
@@ -148,7 +153,8 @@ class Worker:
         await asyncio.to_thread(write_dump, path, await self._fetch(groups))
 
     async def unfinished(self) -> dict[Draw, Reference[Samples]]:
-        """Copies of the partial rollouts, for a checkpoint. Call it while paused, so that none is missed."""
+        """Cut off all requests until `resume`, and copy the partial rollouts for a checkpoint."""
+        await self._client.drain()
         return {
             draw: self._store.put(copy.deepcopy(generations))
             for draw, generations in self._unfinished.items()
@@ -184,7 +190,7 @@ class Worker:
                 samples = restored
         self._unfinished[draw] = samples
         try:
-            return await self._sampler.finish(prompt, draw.epoch, samples, ServerAffinity(draw))
+            return await self._sampler.finish(prompt, draw.epoch, samples, ServerAffinity(draw, len(samples)))
         finally:
             del self._unfinished[draw]
 
@@ -194,16 +200,16 @@ class Worker:
 
 def _entry(draw: Draw, group: Group, payload: Reference[Group]) -> Entry:
     """Summarise a group for the controller."""
-    members = group.trajectories
+    members, sizes = group.trajectories, GroupSizes.of(group)
     return Entry(
         draw=draw,
         payload=payload,
         oldest_version=min(int(t.versions[t.loss_mask].min()) for t in members),
-        lengths=[len(t.tokens) - 1 for t in members],
-        loss_tokens=[int(t.loss_mask[1:].sum()) for t in members],
+        lengths=sizes.lengths,
+        loss_tokens=sizes.loss_tokens,
         rewards=[t.reward for t in members if not t.branch],
         truncated=sum(t.truncated for t in members if not t.branch),
-        prefixes=SharedPrefixes.of(group),
+        prefixes=sizes.prefixes,
     )
 
 

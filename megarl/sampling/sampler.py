@@ -29,7 +29,7 @@ from megarl.data.files import Prompt
 from megarl.data.order import sample_seed
 from megarl.data.tokenizer import TooLong
 from megarl.errors import MegarlError
-from megarl.inference.balancer import ServerAffinity
+from megarl.inference.balancer import ServerAffinity, Session
 from megarl.inference.client import InferenceClient, Rejected
 from megarl.inference.generation import Generation, RouteFormat, SamplingParams
 from megarl.models import Architecture
@@ -63,14 +63,11 @@ class Sampler:
         self._config, self._architecture, self._client, self._scorer = config, architecture, client, scorer
         self._tokenizer = load_tokenizer(config, architecture, model)
         self._longest_prompt, self._limited_by = longest_prompt(config, architecture)
-        routes = RouteFormat(
-            architecture.num_layers, architecture.moe_layers, architecture.num_experts, architecture.top_k
-        )
         self.training = SamplingParams(
             config.rollout.max_new_tokens,
             config.rollout.temperature,
             frozenset(self._tokenizer.stop_ids),
-            routes if replays_routes(config.rollout, architecture) else None,
+            RouteFormat.of(architecture) if replays_routes(config.rollout, architecture) else None,
         )
 
     async def start(self) -> None:
@@ -142,7 +139,7 @@ class Sampler:
 
         async def evaluate_prompt(row: int, prompt: Prompt) -> EvalGroup:
             ids: list[int] = []
-            responses, rejection, affinity = [], "", ServerAffinity()
+            responses, rejection, affinity = [], "", ServerAffinity(responses=samples)
             seeds = [sample_seed(config.run.seed, _HELD_OUT_EPOCH, row, n) for n in range(samples)]
             async with prompt_slots:
                 with contextlib.suppress(TooLong, Rejected):  # The server has its own limit on length.
@@ -207,7 +204,7 @@ class Sampler:
         self, prompt: Prompt, generation: Generation, sampling: SamplingParams, affinity: ServerAffinity
     ) -> Response:
         """Generate one response to its end, and score it."""
-        await self._client.complete(generation, sampling, affinity)
+        await self._client.complete(generation, sampling, Session(affinity))
         text = self._tokenizer.decode(generation.tokens)
         reward_input = self._reward_input(
             prompt, text, not generation.stopped, generation.prompt, generation.tokens

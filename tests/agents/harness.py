@@ -86,9 +86,12 @@ class RecordingClient(InferenceClient):
         super().__init__(config)
         self.sampled = []  # the input and output ids of each request
 
-    def _extend(self, generation, reply, sampling):
-        self.sampled.append((generation.prompt + generation.tokens, reply["output_ids"]))
-        super()._extend(generation, reply, sampling)
+    async def _stretch(self, generation, *rest):
+        known, before = generation.prompt + generation.tokens, len(generation.tokens)
+        await self._sample(generation, *rest)
+        self.sampled.append((known, generation.tokens[before:]))
+
+    _sample = InferenceClient._stretch
 
 
 class ScriptedClient(RecordingClient):
@@ -99,7 +102,7 @@ class ScriptedClient(RecordingClient):
         self._replies, self._numbers = itertools.cycle(replies), itertools.count()
         self._chosen = {}
 
-    async def _generate(self, server, generation, sampling):
+    async def _sample(self, generation, sampling, session, grant):
         if generation.seed not in self._chosen:
             self._chosen[generation.seed] = next(self._replies)
         if callable(reply := self._chosen[generation.seed]):
@@ -112,10 +115,10 @@ class ScriptedClient(RecordingClient):
             "output_token_logprobs": [[-token / 100] for token in tokens],
             "routed_experts": base64.b64encode(routes.tobytes()).decode(),
             "finish_reason": {"type": "length"},
-            "weight_version": "0",
+            "weight_versions": [{"version": "0", "start": 0, "end": len(tokens)}],
             "cached_tokens": 0,
         }
-        return {"output_ids": tokens, "meta_info": meta}
+        generation.extend({"output_ids": tokens, "meta_info": meta}, sampling)
 
 
 class Stage:

@@ -14,6 +14,7 @@ from megarl.agents.gateway.tools import ToolParser
 from megarl.config.data import DataConfig
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import MegarlError
+from megarl.inference.balancer import Session
 from megarl.job.preflight import check_job
 from tests.agents.harness import TEMPLATE, ids, played, say, user
 from tests.support.runs import write_job
@@ -134,7 +135,7 @@ def test_an_episode_has_a_size_cap(chat_model, limit):
 
 def test_a_key_expires_and_releasing_one_episode_leaves_the_others():
     store = EpisodeStore(clock=lambda: now)
-    now, brief, long = 0, *(Episode(None, 9, 0, None, None) for _ in range(2))
+    now, brief, long = 0, *(Episode(None, 9, 0, Session(), None) for _ in range(2))
     with store.holding(long, 20):
         with store.holding(brief, 10):
             assert store.find(brief.key) is brief

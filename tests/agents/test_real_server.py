@@ -105,7 +105,8 @@ def test_an_episode_stays_on_its_server_until_that_fails(chat_model, moe_server,
         ):
 
             def tempt():
-                stage.client.balancer._servers, stage.client.balancer._version = [b, a], len(texts)
+                stage.client.balancer._version = len(texts)
+                stage.client.balancer._caches.sort(key=lambda cache: cache.server != b)
 
             return await stage.play(talk(texts, tempt)), len(at_a), len(at_b)
 

@@ -12,7 +12,7 @@ from aiohttp import web
 from megarl.config.rollout import RolloutConfig
 from megarl.errors import MegarlError
 from megarl.inference import client as client_module
-from megarl.inference.balancer import ServerAffinity
+from megarl.inference.balancer import ServerAffinity, Session
 from megarl.inference.client import InferenceClient, Rejected
 from megarl.inference.generation import Generation, RouteFormat, SamplingParams
 from tests.end_to_end import oracle
@@ -55,8 +55,8 @@ def test_a_response_that_is_cut_off_again_and_again_is_the_one_that_was_not(serv
     async def scenario():
         unbroken, broken, version = Generation([5, 6, 7], 1), Generation([5, 6, 7], 1), 0
         async with client_of([server]) as client:
-            await client.complete(unbroken, sampling, ServerAffinity())
-            running = asyncio.create_task(client.complete(broken, sampling, ServerAffinity()))
+            await client.complete(unbroken, sampling, Session())
+            running = asyncio.create_task(client.complete(broken, sampling, Session()))
             while not (await asyncio.wait([running], timeout=0.03))[0]:
                 await client.pause()
                 version += 1
@@ -89,7 +89,7 @@ def test_groups_are_spread_by_load_and_each_stays_on_one_server(server):
                 for seed in range(3)
             ]
             await asyncio.gather(
-                *(client.complete(generation, SHORT, affinity) for generation, affinity in requests)
+                *(client.complete(generation, SHORT, Session(affinity)) for generation, affinity in requests)
             )
         return [sorted(body["input_ids"][0] for body in seen) for seen in (at_a, at_b)]
 
@@ -108,7 +108,7 @@ def test_a_request_that_fails_or_hangs_moves_to_another_server(server, fault):
             proxy(server, fault) as (bad, seen),
             client_of([bad, server], request_timeout=2.0) as client,
         ):
-            await client.complete(generation, SHORT, ServerAffinity())
+            await client.complete(generation, SHORT, Session())
         assert seen
         assert len(generation.tokens) == 4
 
@@ -135,7 +135,7 @@ def test_a_request_that_cannot_succeed_says_why(server, fault, error, message, r
     async def scenario():
         async with proxy(server, fault) as (bad, seen), client_of([bad], retries=2) as client:
             with pytest.raises(error, match=message):
-                await client.complete(Generation([5], 0), SHORT, ServerAffinity())
+                await client.complete(Generation([5], 0), SHORT, Session())
         return len(seen)
 
     assert asyncio.run(scenario()) == requests
@@ -145,7 +145,7 @@ def test_a_hold_does_not_wait_for_a_silent_server_that_has_been_taken_away(serve
     async def scenario():
         generation = Generation([5], 0)
         async with proxy(server, never_answer) as (silent, seen), client_of([silent]) as client:
-            running = asyncio.create_task(client.complete(generation, SHORT, ServerAffinity()))
+            running = asyncio.create_task(client.complete(generation, SHORT, Session()))
             while not seen:
                 await asyncio.sleep(0.01)
             client.balancer.set_servers([server])

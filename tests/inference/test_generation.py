@@ -18,7 +18,7 @@ def encode(rows):
 def reply(tokens, version, rows, finish="abort"):
     meta = {
         "output_token_logprobs": [[-0.5, token, None] for token in tokens],
-        "weight_version": str(version),
+        "weight_versions": [{"version": str(version), "start": 0, "end": len(tokens)}],
         "routed_experts": encode(rows),
         "finish_reason": {"type": finish},
     }

@@ -76,7 +76,7 @@ class ScriptedServer:
             "finish_reason": {"type": reason},
             "cached_tokens": 0,
             "output_token_logprobs": [[-1.0]] * count,
-            "weight_version": str(self.version),
+            "weight_versions": [{"version": str(self.version), "start": 0, "end": count}],
             "routed_experts": base64.b64encode(np.array([[0, 3]] * rows, "<i4").tobytes()).decode(),
         }
         return web.json_response({"output_ids": digits[known : known + count].tolist(), "meta_info": meta})

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from megarl.records import BatchLayout, Group, Trajectory
 from megarl.rollout.bins import POSITIONS_PER_ROW
-from megarl.rollout.packing import GroupSizes, SharedPrefixes, pack, plan_step
+from megarl.rollout.packing import GroupSizes, pack, plan_step
 
 
 def sizes_of(groups):
@@ -36,11 +36,7 @@ def sharing(ranks, max_tokens, **options):
 
 def packed(groups, layout):
     """[rank][micro-batch], of the first update."""
-    sizes = []
-    for group in groups:
-        lengths = [len(t.tokens) - 1 for t in group.trajectories]
-        loss_tokens = [int(t.loss_mask.sum()) for t in group.trajectories]
-        sizes.append(GroupSizes(lengths, loss_tokens, len(lengths), SharedPrefixes.of(group)))
+    sizes = [GroupSizes.of(group) for group in groups]
     batches = [
         next(pack(dict(enumerate(groups)), plan, layout, None, 0)) for plan in plan_step(sizes, layout)
     ]

@@ -12,7 +12,7 @@ from megarl.agents.gateway.protocol import ApiError, ChatRequest, Reply
 from megarl.agents.gateway.tools import fingerprint
 from megarl.agents.gateway.trie import TurnTrie
 from megarl.data.messages import Message
-from megarl.inference.balancer import ServerAffinity
+from megarl.inference.balancer import Session
 from megarl.inference.generation import Generation, SamplingParams
 
 
@@ -23,7 +23,7 @@ class Episode:
     sampling: SamplingParams
     longest: int  # the most tokens that one sequence may have
     seed: int
-    affinity: ServerAffinity
+    session: Session
     trie: TurnTrie | None  # None in an evaluation, which keeps no tokens
     key: str = field(default_factory=lambda: secrets.token_hex(32), repr=False)
     expires: float = float("inf")  # when the key stops working, by the store's clock
@@ -105,7 +105,11 @@ class EpisodeStore:
     def find(self, key: str) -> Episode | None:
         """The episode with this key, or None if there is none or its time is up."""
         episode = self._episodes.get(key)
-        return episode if episode and self._clock() < episode.expires else None
+        return episode if episode and self.seconds_left(episode) > 0 else None
+
+    def seconds_left(self, episode: Episode) -> float:
+        """How long the episode may still run. The time that its requests wait for a server is not counted."""
+        return episode.expires + episode.session.queued_seconds() - self._clock()
 
     def _release(self, episode: Episode) -> None:
         del self._episodes[episode.key]

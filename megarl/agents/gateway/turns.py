@@ -158,7 +158,7 @@ class Turns:
             until = min(reader.tokens + stretch, max_tokens) if streams_text or request.stop else max_tokens
             try:
                 await self._client.complete(
-                    generation, replace(episode.sampling, max_new_tokens=until), episode.affinity
+                    generation, replace(episode.sampling, max_new_tokens=until), episode.session
                 )
             except Rejected as error:
                 if "length" in (refusal := f"the server refuses it: {error}"):

@@ -13,8 +13,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from megarl.cpu.compiler import skip_compiler
 from megarl.cpu.sglang.absent import hide_native_packages
-from megarl.processes.startup import hidden_packages
+from megarl.processes.startup import hidden_packages, import_transformers
 
 __all__ = ["FLAGS", "hide_native_packages", "import_sglang", "install"]
 
@@ -58,8 +59,9 @@ def import_sglang() -> None:
     os.environ.update(_SETTINGS)
     sys.modules["megatron"] = None  # type: ignore[assignment]  # only SGLang's debugging aids would import it
     with hidden_packages("scipy"):  # only transformers' object detection would import it
+        import_transformers()
         hide_native_packages()
-        _skip_compilation()
+        skip_compiler()
         for name in _ALWAYS:
             _stand_in(name)
         import sglang.launch_server
@@ -73,13 +75,3 @@ def import_sglang() -> None:
 
 def _stand_in(module: str) -> None:
     importlib.import_module(f"{__name__}.{module}").stand_in()
-
-
-def _skip_compilation() -> None:
-    """Make `torch.compile` return its function. Even when disabled, it would import the whole compiler."""
-    import torch
-
-    def compile_(model: Any = None, **_: object) -> Any:
-        return compile_ if model is None else model
-
-    vars(torch)["compile"] = compile_

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from megarl.config.sync import PauseMode
 from megarl.errors import MegarlError
 from megarl.inference.admin import AdminClient, ServerFailure
 from megarl.records import Endpoint
@@ -20,7 +21,6 @@ class Outcome:
     link_failure: str | None = None  # a fault of its link, which may only be the effect of one elsewhere
     fatal: bool = False  # a restart of the server would not cure it
     received: int = 0  # bytes, by all the server's ranks together
-    paused_seconds: float = 0.0
 
     @property
     def reason(self) -> str | None:
@@ -33,7 +33,7 @@ class SyncTarget:
 
     admin: AdminClient
     tp_size: int = 0  # the server's ranks; rank 0 learns it at first contact
-    paused_at: float | None = None  # by `time.monotonic`; None while it serves
+    pause: PauseMode | None = None  # how it was paused; None while it serves
     outcome: Outcome = field(default_factory=Outcome)
 
     @property

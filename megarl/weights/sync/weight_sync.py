@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from megarl.cluster import nccl
 from megarl.cluster.peers import Peers
-from megarl.config.sync import SyncConfig
+from megarl.config.sync import PauseMode, SyncConfig
 from megarl.errors import ConfigError, MegarlError
 from megarl.inference.admin import AdminClient
 from megarl.models import Architecture
@@ -104,7 +104,7 @@ class WeightSync:
         with self._transport.staged(version, shards):
             if new:
                 self._first_contact(version, new, shards)
-            self._sender.on_rank0(servers, _pause)
+            self._sender.on_rank0(servers, lambda server: _pause(server, self._config.pause))
             self._transport.send(version, servers, shards)
             if self._verifier:
                 self._sender.on_rank0(servers, self._verifier.verify)
@@ -117,7 +117,7 @@ class WeightSync:
             flags = server.admin.server_info()
             check_server_flags(flags, self._config.transport, replay=self._replays_routes)
             server.tp_size = flags["tp_size"]
-            _pause(server)
+            _pause(server, "abort")  # whatever it is running or has cached is not this run's
             server.admin.end_weight_update(missing_ok=True)  # a failed update leaves its session open
 
         self._sender.on_rank0(servers, admit)
@@ -146,7 +146,6 @@ class WeightSync:
                 raise MegarlError(f"{endpoint.name} cannot take the learner's weights: {outcome.failure}")
         metrics = {
             "sync/bytes": float(sum(outcome.received for outcome in outcomes.values())),
-            "sync/pause_seconds": max((outcome.paused_seconds for outcome in outcomes.values()), default=0.0),
             "sync/seconds": max(seconds for _, seconds in reports),
         }
         failed = {endpoint.name: outcome.failure for endpoint, outcome in outcomes.items() if outcome.failure}
@@ -177,17 +176,16 @@ class WeightSync:
             self._verifier.forget(endpoint)
 
 
-def _pause(server: SyncTarget) -> None:
-    if server.paused_at is None:  # a new server has been paused since first contact
-        server.paused_at = time.monotonic()
-        server.admin.pause_generation()
+def _pause(server: SyncTarget, mode: PauseMode) -> None:
+    if server.pause is None:  # a new server has been paused since first contact
+        server.pause = mode
+        server.admin.pause_generation(mode)
 
 
 def _resume(server: SyncTarget, version: int) -> None:
-    """Let a verified server generate again. Its version moves only once its cache is empty."""
-    assert server.paused_at is not None
-    server.admin.flush_cache()
+    """Let a verified server generate again. After an abort its version moves only once its cache is empty."""
+    if server.pause == "abort":
+        server.admin.flush_cache()
     server.admin.update_weight_version(version)
     server.admin.continue_generation()
-    server.outcome.paused_seconds = time.monotonic() - server.paused_at
-    server.paused_at = None
+    server.pause = None
