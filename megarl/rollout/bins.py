@@ -32,9 +32,9 @@ from numpy.typing import NDArray
 
 # A micro-batch's sequences, laid end to end, may be this many times as long as its limit of rows.
 POSITIONS_PER_ROW = 8
-# A fork counts as a subtree once it is this much deeper than its parent. Responses that merely begin with the
-# same few words are not worth keeping together, if that makes their prompt be computed once more.
-_DEEPER = 1.125
+# A fork counts as a subtree once it is deeper than its parent by this share of the parent, or of the room
+# that is left. Responses that begin with the same few words are not worth one more copy of their prompt.
+_DEEPER = 0.125
 _PIECES_PER_SLOT = 4  # groups are joined only into pieces so small that the ranks can still be balanced
 _TOLERANCE = 0.01  # of a rank's mean work: a smaller gain is not worth moving sequences for
 
@@ -118,13 +118,16 @@ class BinPacker:
     def _split(self, span: range) -> list[Bin]:
         """Divide a subtree into few pieces that each fit a micro-batch, by best-fit decreasing."""
         forest, limit = self._forest, self._capacity
-        if forest.group[span[0]] != forest.group[span[-1]]:
-            limit = min(limit, self._distinct // (_PIECES_PER_SLOT * self._slots))
         whole = forest.bin(span)
-        if len(span) == 1 or self._fits(whole, limit):
+        if len(span) == 1:
             return [whole]
         trunk = forest.common(span[0], span[-1])
-        parts = [part for subtree in self._subtrees(span, trunk * _DEEPER) for part in self._split(subtree)]
+        if forest.group[span[0]] != forest.group[span[-1]]:
+            limit = min(limit, trunk + self._distinct // (_PIECES_PER_SLOT * self._slots))
+        if self._fits(whole, limit):
+            return [whole]
+        depth = trunk + min(trunk, limit - trunk) * _DEEPER
+        parts = [part for subtree in self._subtrees(span, depth) for part in self._split(subtree)]
         pieces: list[Bin] = []  # the emptiest first
         for part in sorted(parts, key=lambda each: -each.rows):
             with_room = bisect.bisect(pieces, limit + trunk - part.rows, key=lambda each: each.rows)

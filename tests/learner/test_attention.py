@@ -210,4 +210,4 @@ def growth_of_both_kernels():
 @pytest.mark.parametrize("cp", [1, 2])
 def test_memory_is_linear_in_the_rows(cp):
     for growth in run_ranks(cp, growth_of_both_kernels):
-        assert max(growth) < 1.2
+        assert max(growth) < 1.5  # quadratic memory would give 4

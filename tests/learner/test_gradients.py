@@ -115,7 +115,11 @@ def test_a_context_rank_without_loss_tokens(model):
     ids=named,
 )
 def test_losses_through_the_fused_head(model, algorithm):
-    metrics = check(model("mixtral"), parallel={"tp": 2, "cp": 2}, algorithm=algorithm | EVERYTHING)
+    # With GSPO the terms of one expert's gradient nearly cancel: it is 3e-5 off even on one rank, unshared.
+    tolerance, parallel = 1e-4 if algorithm.get("loss") == "gspo" else 1e-5, {"tp": 2, "cp": 2}
+    metrics = check(
+        model("mixtral"), tolerance=tolerance, parallel=parallel, algorithm=algorithm | EVERYTHING
+    )
     assert 0 < metrics.get("train/importance_clip_fraction", metrics["train/clip_fraction"]) < 1
 
 

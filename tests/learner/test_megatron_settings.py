@@ -64,9 +64,9 @@ def test_the_learner_refuses_what_the_checks_refuse(model):
 
 
 def engine_settings(configs):
-    from megatron.core.extensions.transformer_engine import TEDotProductAttention
     from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
+    from megarl.learner.attention import EngineAttention
     from megarl.learner.model import stack_spec
     from megarl.learner.optimizer import megatron_optimizer_config
     from megarl.learner.transformer_config import derived_fields
@@ -81,7 +81,7 @@ def engine_settings(configs):
         layers = vars(stack_spec(config, architecture, settings.transformer_impl).submodules).values()
         mixers = [getattr(getattr(layer, "submodules", None), "self_attention", None) for layer in layers]
         cores = [getattr(getattr(mixer, "submodules", None), "core_attention", None) for mixer in mixers]
-        results.append(TEDotProductAttention in cores)
+        results.append(EngineAttention in cores)
     return results
 
 

@@ -98,7 +98,8 @@ def counted_flops(job):
     batch = job.batch(job.batches[0], learner)
     with FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: added_in_place}) as counter:
         metrics = learner.step(batch, 1)
-    linear = sum(n for op, n in counter.get_flop_counts()["Global"].items() if "attention" not in str(op))
+    # Only attention's products are batched.
+    linear = sum(n for op, n in counter.get_flop_counts()["Global"].items() if "bmm" not in str(op))
     seconds = sum(update.tokens for update in batch.updates) / metrics["perf/train_tokens_per_second"]
     return metrics["perf/tflops_per_rank"] * seconds * 1e12, linear
 

@@ -8,19 +8,19 @@ from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc, window_write_locs
 from torch import Tensor
 
-from megarl.cpu.sglang.tiles import Tile, attend, plan_tiles
+from megarl.cpu.sglang.tiles import RequestTile, attend, plan_tiles
 
 
 def stand_in() -> None:
-    torch_native_backend.TorchNativeAttnBackend = TiledAttention
+    torch_native_backend.TorchNativeAttnBackend = TiledBackend
 
 
-class TiledAttention(torch_native_backend.TorchNativeAttnBackend):
+class TiledBackend(torch_native_backend.TorchNativeAttnBackend):
     """Causal attention, grouped-query or latent, with sliding windows, sinks and chosen keys."""
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
         super().init_forward_metadata(forward_batch)
-        self._tiles: dict[tuple[int | None, bool], list[Tile]] = {}  # layers of one kind share a plan
+        self._tiles: dict[tuple[int | None, bool], list[RequestTile]] = {}  # layers of one kind share a plan
 
     def get_cpu_graph_seq_len_fill_value(self) -> int:
         """The length of the dummy requests with which DP attention pads a batch."""
@@ -58,7 +58,7 @@ class TiledAttention(torch_native_backend.TorchNativeAttnBackend):
 
     forward_decode = forward_extend
 
-    def _plan(self, batch: Any, layer_id: int, window: int | None) -> list[Tile]:
+    def _plan(self, batch: Any, layer_id: int, window: int | None) -> list[RequestTile]:
         # SGLang may keep the layers with a window in a smaller pool, which numbers its slots anew.
         pool = IdSpaceKind.SLIDING_WINDOW
         own_pool = self.use_sliding_window_kv_pool and self.kv_layers.plays(layer_id, pool)

@@ -20,7 +20,7 @@ _TILE_PAIRS = 1 << 18  # of a query and a key
 _FREE_PADDING = 512  # pairs that cost less than another call would
 
 
-class _Block(NamedTuple):
+class _Queries(NamedTuple):
     """Consecutive queries of one request. They are the last of the keys that the block sees."""
 
     queries: int
@@ -30,7 +30,7 @@ class _Block(NamedTuple):
     end_position: int  # in the request
 
 
-class Tile(NamedTuple):
+class RequestTile(NamedTuple):
     """Blocks padded to one size. The padding repeats a block's last query and key."""
 
     rows: Tensor  # [blocks, queries], among the pass's queries
@@ -41,7 +41,7 @@ class Tile(NamedTuple):
 
 def plan_tiles(
     slots: Tensor, requests: Sequence[int], lengths: Sequence[int], new: Sequence[int], window: int | None
-) -> list[Tile]:
+) -> list[RequestTile]:
     """Lay out one pass, for all its layers.
 
     `slots[request, position]` is a token's place in the cache. Each request has `lengths` tokens, of which
@@ -53,12 +53,12 @@ def plan_tiles(
             end = min(first + _BLOCK_QUERIES, length)
             row += end - first
             keys = end if window is None else end - max(first - window, 0)
-            blocks.append(_Block(end - first, keys, request, row, end))
+            blocks.append(_Queries(end - first, keys, request, row, end))
     return [_pad(slots, alike) for alike in _group_by_size(blocks)]
 
 
-def _group_by_size(blocks: list[_Block]) -> Iterator[list[_Block]]:
-    group: list[_Block] = []
+def _group_by_size(blocks: list[_Queries]) -> Iterator[list[_Queries]]:
+    group: list[_Queries] = []
     queries = keys = real_pairs = 0
     for block in sorted(blocks, key=lambda block: (block.queries.bit_length(), block.keys)):
         queries, keys = max(queries, block.queries), max(keys, block.keys)
@@ -73,17 +73,17 @@ def _group_by_size(blocks: list[_Block]) -> Iterator[list[_Block]]:
         yield group
 
 
-def _pad(slots: Tensor, blocks: list[_Block]) -> Tile:
+def _pad(slots: Tensor, blocks: list[_Queries]) -> RequestTile:
     queries, keys, request, end_row, end = torch.tensor(blocks).T[..., None]  # each [blocks, 1]
     from_end = (torch.arange(int(queries.max())) - queries).clamp(max=-1)
     key_positions = end - keys + torch.arange(int(keys.max()))
     # Padding must not read other slots: a NaN left in one would pass through the mask.
     cached = slots[request, key_positions.minimum(end - 1)].long()
-    return Tile(end_row + from_end, cached, end + from_end, key_positions)
+    return RequestTile(end_row + from_end, cached, end + from_end, key_positions)
 
 
 def attend(
-    tiles: list[Tile],
+    tiles: list[RequestTile],
     q: Tensor,
     keys: Tensor,
     values: Tensor,
@@ -125,7 +125,7 @@ def _gather(x: Tensor, index: Tensor) -> Tensor:
     return x.index_select(0, index.flatten()).float().unflatten(0, index.shape).transpose(1, 2)
 
 
-def _visible(tile: Tile, window: int | None, chosen: Tensor | None) -> Tensor:
+def _visible(tile: RequestTile, window: int | None, chosen: Tensor | None) -> Tensor:
     """[blocks, queries, keys]: whether the query sees the key."""
     queries, keys = tile.query_positions[:, :, None], tile.key_positions[:, None]
     visible = keys <= queries

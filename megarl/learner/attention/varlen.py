@@ -90,7 +90,7 @@ def attend_in_calls(
 def _attend(kernel: Kernel, call: VarlenCall, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     if (rows := call.key_rows) is None:
         return kernel(query, key, value, call)
-    keys, values = _Gather.apply(key, rows), _Gather.apply(value, rows)
+    keys, values = _CopyRows.apply(key, rows), _CopyRows.apply(value, rows)
     # By id, since autograd keeps these hooks, and with them whatever they refer to.
     originals = {id(keys): key.detach(), id(values): value.detach()}
 
@@ -105,7 +105,7 @@ def _attend(kernel: Kernel, call: VarlenCall, query: Tensor, key: Tensor, value:
         return kernel(query, keys, values, call)
 
 
-class _Gather(torch.autograd.Function):
+class _CopyRows(torch.autograd.Function):
     """`index_select`, but the gradients of a row's copies are summed in float32, as there may be hundreds."""
 
     @staticmethod
