@@ -151,6 +151,8 @@ def _stop_ids(folder: Path) -> set[int]:
     """The end-of-sequence ids that the model's configs name. A chat model often has several."""
     ids: set[int] = set()
     for file in (folder / "config.json", folder / "generation_config.json"):
-        if file.exists() and (eos := json.loads(file.read_bytes()).get("eos_token_id")) is not None:
-            ids.update(eos if isinstance(eos, list) else [eos])
+        values = json.loads(file.read_bytes()) if file.exists() else {}
+        for section in (values, values.get("text_config") or {}):
+            if (eos := section.get("eos_token_id")) is not None:
+                ids.update(eos if isinstance(eos, list) else [eos])
     return ids

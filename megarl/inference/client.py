@@ -64,7 +64,7 @@ class RequestCounts:
     retries: int = 0
 
 
-class _Tracker:
+class _RequestGauge:
     """Counts the requests that are at some stage, by their cache."""
 
     def __init__(self) -> None:
@@ -101,8 +101,8 @@ class InferenceClient:
         self._config, self._in_place = config, pause == "in_place"
         self.balancer = LoadBalancer(config.workers, keeps_caches=self._in_place)
         self.counts = RequestCounts()
-        self._running = _Tracker()  # from being sent until the server begins to answer
-        self._unsettled = _Tracker()  # until the answer is in its `Generation`
+        self._running = _RequestGauge()  # from being sent until the server begins to answer
+        self._unsettled = _RequestGauge()  # until the answer is in its `Generation`
         self._readers, self._decoder = asyncio.Semaphore(_READERS), ThreadPoolExecutor(1)
         # Close idle connections before SGLang does, or a request could be sent on one that it is closing.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)

@@ -66,7 +66,7 @@ def main() -> None:
 def _prepare_family(model: Path, launch: Launch) -> list[str]:
     """Edit the server's copy of config.json and its environment as the family asks. Returns its flags."""
     serving, file = read_architecture(model).serving, model / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_bytes()) | serving.config))
+    file.write_text(json.dumps(serving.edit(json.loads(file.read_bytes()))))
     dtypes = [value for flag, value in itertools.pairwise(launch.flags) if flag == "--dtype"]
     dtype = "float32" if dtypes[-1] in ("float", "float32") else dtypes[0]  # the user's flags may widen ours
     for name, value in serving.environment.items():

@@ -9,7 +9,7 @@ from megarl.config.schema import Config
 from megarl.learner.megatron_fields import megatron_problems
 from megarl.learner.prefixes import sharing_needs
 from megarl.models.architecture import Architecture
-from megarl.models.parallel import fewest_ranks, packed_multiple
+from megarl.models.parallel import fewest_ranks, packed_multiple, stage_ranges
 
 # Transformer Engine's kernels need a GPU. The tests, which have stand-ins for them, add it here.
 CPU_BACKENDS = {"torch"}
@@ -26,6 +26,7 @@ def layout_problems(config: Config, architecture: Architecture | None, world_siz
     if architecture is not None:
         problems += dict.fromkeys(_size_problems(config.parallel, architecture))
         problems += _stage_problems(config.parallel, architecture.num_layers)
+        problems += _first_layer_problems(config.parallel, architecture)
         problems += _freeze_problems(config.learner.freeze, architecture)
         if config.learner.share_prefixes:
             problems += [f"learner.share_prefixes needs {x}" for x in sharing_needs(config, architecture)]
@@ -96,6 +97,17 @@ def _stage_problems(parallel: ParallelConfig, layers: int) -> Iterator[str]:
         yield f"parallel.pp x parallel.vpp is {stages}, but the model has only {layers} layers"
     elif sizes is not None and (len(sizes), sum(sizes)) != (stages, layers):
         yield f"parallel.layers_per_stage must be {stages} numbers that add up to the model's {layers} layers"
+
+
+def _first_layer_problems(parallel: ParallelConfig, architecture: Architecture) -> Iterator[str]:
+    """Find the pipeline stages that begin with a layer which needs more than the hidden states before it."""
+    for stage in stage_ranges(parallel, architecture.num_layers):
+        for layer in architecture.layers[stage.start : stage.stop][:1]:
+            if why := next(filter(None, (block.continues_stage for block in layer)), None):
+                yield (
+                    f"a pipeline stage cannot begin at layer {stage.start}, which {why}; "
+                    "set parallel.layers_per_stage"
+                )
 
 
 def _freeze_problems(patterns: list[str], architecture: Architecture) -> Iterator[str]:

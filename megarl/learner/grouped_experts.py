@@ -4,6 +4,7 @@ The dispatcher sorts tokens by expert, and does all communication, also for expe
 The weights are stacked, but a checkpoint stores them expert by expert, under the keys of Megatron's experts.
 """
 
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
@@ -14,27 +15,56 @@ from torch import Tensor
 
 
 class GroupedExperts(torch.nn.Module):
-    """This rank's experts, each a gated MLP. It takes the place of Megatron's `SequentialMLP`."""
+    """This rank's experts, each an MLP. It takes the place of Megatron's `SequentialMLP`.
 
-    def __init__(self, count: int, config: Any, pg_collection: Any, **unused: Any) -> None:
+    A family's own `activate` gets the first product whole, and so decides the order of that matrix's rows.
+    """
+
+    def __init__(
+        self,
+        count: int,
+        config: Any,
+        pg_collection: Any,
+        activate: Callable[[Tensor], Tensor] | None = None,
+        **unused: Any,
+    ) -> None:
         super().__init__()
-        self.config = config
+        self.config, self._activate = config, activate or self._activate_as_configured
         hidden, width = config.hidden_size, config.moe_ffn_hidden_size // config.expert_tensor_parallel_size
-        self.linear_fc1 = StackedLinear((count, 2 * width, hidden), config, pg_collection, axis=0, sections=2)
+        parts = 2 if config.gated_linear_unit else 1
+        first, sections = (count, parts * width, hidden), 1 if activate else parts
+        self.linear_fc1 = StackedLinear(first, config, pg_collection, axis=0, sections=sections)
         self.linear_fc2 = StackedLinear((count, hidden, width), config, pg_collection, axis=1)
 
     def forward(self, tokens: Tensor, tokens_per_expert: Tensor, weights: Tensor) -> tuple[Tensor, None]:
         """From sorted tokens [n, H] and their routing weights [n] to weighted outputs [n, H], and no bias."""
-        counts = tokens_per_expert.tolist()
-        gate, up = self.linear_fc1(tokens, counts).chunk(2, -1)
-        inner = self.config.activation_func(gate) * up * weights[:, None]
-        return self.linear_fc2(inner.to(tokens.dtype), counts), None
+        counts, first, second = tokens_per_expert.tolist(), self.linear_fc1, self.linear_fc2
+        inner = first(tokens, counts)
+        if first.bias is not None:
+            inner = inner + _for_each_token(first.bias, counts)
+        output = second((self._activate(inner) * weights[:, None]).to(tokens.dtype), counts)
+        if second.bias is not None:
+            output = output + _for_each_token(second.bias, counts) * weights[:, None].to(tokens.dtype)
+        return output, None
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: Any) -> dict[str, Any]:
         return {
-            f"{prefix}{name}.weight": linear.checkpoint_entry(f"{prefix}experts.{name}.weight", linear.weight)
+            f"{prefix}{name}.{kind}": linear.checkpoint_entry(f"{prefix}experts.{name}.{kind}", tensor)
             for name, linear in (("linear_fc1", self.linear_fc1), ("linear_fc2", self.linear_fc2))
+            for kind, tensor in (("weight", linear.weight), ("bias", linear.bias))
+            if tensor is not None
         }
+
+    def _activate_as_configured(self, inner: Tensor) -> Tensor:
+        if not self.config.gated_linear_unit:
+            return self.config.activation_func(inner)
+        gate, up = inner.chunk(2, -1)
+        return self.config.activation_func(gate) * up
+
+
+def _for_each_token(biases: Tensor, counts: list[int]) -> Tensor:
+    """From [experts, out] to [n, out]. Expanded, so that each bias's gradient is one sum in float32."""
+    return torch.cat([bias.expand(count, -1) for bias, count in zip(biases, counts, strict=True)])
 
 
 class StackedLinear(torch.nn.Module):
@@ -52,18 +82,22 @@ class StackedLinear(torch.nn.Module):
         device = torch.cuda.current_device()
         self.weight = torch.nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=device))
         set_tensor_model_parallel_attributes(self.weight, is_parallel=True, dim=1 + axis, stride=sections)
+        # [experts, out], which the caller adds. Megatron allows it only without ETP.
+        self.bias = torch.nn.Parameter(self.weight.new_empty(shape[:2])) if config.add_bias_linear else None
         # Megatron's mark of a weight whose replicas are the dense weights', and not the experts' own.
-        vars(self.weight)["allreduce"] = (
-            config.expert_model_parallel_size == 1
-            and config.expert_tensor_parallel_size == config.tensor_model_parallel_size
-        )
+        for tensor in self.parameters():
+            vars(tensor)["allreduce"] = (
+                config.expert_model_parallel_size == 1
+                and config.expert_tensor_parallel_size == config.tensor_model_parallel_size
+            )
 
     def forward(self, tokens: Tensor, counts: list[int]) -> Tensor:
         """From [n, in] to [n, out]. The first `counts[0]` tokens are the first expert's, and so on."""
         return grouped_linear(tokens, self.weight, counts)
 
     def checkpoint_entry(self, key: str, stacked: Tensor) -> ShardedTensorFactory:
-        """Describe a tensor like the weight as a piece for each expert and section, in memory order."""
+        """Describe the weight or the bias as a piece for each expert and section, in memory order."""
+        axis = min(self._axis, stacked.ndim - 2)
         ep, etp, count = self._groups.ep, self._groups.expt_tp, len(stacked)
 
         def cut(key: str, tensor: Tensor, replica_id: Any, flattened_range: None) -> list[ShardedTensor]:
@@ -72,12 +106,12 @@ class StackedLinear(torch.nn.Module):
                     key,
                     piece,
                     (0, ep.rank() * count + expert, ep.size() * count),
-                    (1 + self._axis, section * etp.size() + etp.rank(), self._sections * etp.size()),
+                    (1 + axis, section * etp.size() + etp.rank(), self._sections * etp.size()),
                     replica_id=replica_id,
                     prepend_axis_num=1,
                 )
                 for expert, matrix in enumerate(tensor)
-                for section, piece in enumerate(matrix.chunk(self._sections, self._axis))
+                for section, piece in enumerate(matrix.chunk(self._sections, axis))
             ]
 
         def join(pieces: list[Tensor]) -> Tensor:

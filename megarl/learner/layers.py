@@ -30,6 +30,13 @@ class RMSNorm(torch.nn.RMSNorm):
     def __init__(self, config: Any, hidden_size: int, eps: float, **unused: Any) -> None:
         super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
         vars(self.weight)["sequence_parallel"] = config.sequence_parallel
+        self.zero_centred: bool = config.layernorm_zero_centered_gamma
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.zero_centred:
+            return super().forward(x)
+        scale = 1 + self.weight.float()  # in half precision the sum would lose a small weight
+        return torch.nn.functional.rms_norm(x.float(), self.normalized_shape, scale, self.eps).to(x.dtype)
 
 
 class LayerParts:

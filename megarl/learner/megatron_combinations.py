@@ -41,6 +41,12 @@ def combination_problems(config: Config, architecture: Architecture) -> list[str
         for name, need, met in _requirements(config, architecture, section)
         if not met and name in section and is_changed(name, section[name])
     ]
+    refused = {
+        name: why for each in architecture.distinct_blocks for name, why in each.refused_fields.items()
+    }
+    problems += [
+        f"megatron.{name} cannot be set: {why}" for name, why in refused.items() if section.get(name)
+    ]
     if not architecture.latent:
         problems += [f"megatron.{name} needs {_LATENT}" for name in section if is_latent_only(name)]
     if section.get("attention_backend") == "local" and config.learner.backend == "transformer_engine":

@@ -27,7 +27,7 @@ _REFUSED = {
         apply_query_key_layer_scaling is_hybrid_model use_mup mtp_* enable_mhc_connections wide_residual
         num_moe_experts moe_layer_freq moe_latent_size moe_shortcut_* moe_apply_probs_on_input
         moe_shared_expert_intermediate_size moe_shared_expert_gate moe_router_*topk* moe_router_num_groups
-        moe_router_score_function moe_router_pre_softmax moe_router_*bias*
+        moe_router_score_function moe_router_pre_softmax moe_router_*bias* linear_*_dim linear_num_*_heads
     """,
     "is derived from the parallel section": """
         *_model_parallel_size *context_parallel* sequence_parallel expert_tensor_parallel_size *_shards
@@ -36,7 +36,7 @@ _REFUSED = {
     """,
     "is derived from the model and learner sections": """
         params_dtype pipeline_dtype bf16 fp16 transformer_impl moe_token_dispatcher_type moe_grouped_gemm
-        moe_router_dtype perform_initialization init_model_with_meta_device fp?_param
+        moe_router_dtype perform_initialization init_model_with_meta_device fp?_param gdn_kernel_backend
     """,
     "would change how the weights are stored": """
         *_glu_interleave_size moe_single_grouped_* mla_down_proj_fusion

@@ -38,6 +38,7 @@ def derived_fields(config: Config, architecture: Architecture) -> dict[str, Any]
         "hidden_size": architecture.hidden_size,
         "normalization": "RMSNorm",
         "layernorm_epsilon": architecture.norm_eps,
+        "layernorm_zero_centered_gamma": architecture.zero_centred_norms,
         "gated_linear_unit": True,
         "activation_func": torch.nn.functional.silu,
         "add_bias_linear": False,

@@ -59,6 +59,7 @@ class Architecture:
     names: ModelNames = field(default_factory=ModelNames)
     mtp_layers: int = 0  # for multi-token prediction, numbered on from the last layer; not trained
     carried: tuple[str, ...] = ()  # shell patterns for further tensors that are not trained, but exported
+    zero_centred_norms: bool = False  # a norm multiplies by 1 + its weight
     embedding_scale: float = 1.0  # a factor on the embedding's output
     residual_scale: float = 1.0  # a factor on each block's output, before it joins the residual stream
     logit_scale: float = 1.0  # a factor on the logits

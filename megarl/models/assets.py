@@ -6,10 +6,12 @@ from pathlib import Path
 from megarl.storage.atomic import write_atomically
 
 CONFIG = "config.json"
+_DTYPE_KEYS = {"dtype", "torch_dtype"}
 ASSET_PATTERNS = (
     *("generation_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.*", "merges.txt", "*.model", "*.tiktoken", "tokenization*.py"),
     *("chat_template.*", "additional_chat_templates/*.jinja"),
+    "*processor_config.json",  # SGLang cannot serve a model that has a vision tower without them
 )
 
 
@@ -27,7 +29,9 @@ def copy_assets(source: Path, dest: Path, *, dtype: str | None = None) -> None:
     # auto_map names Python files that are not copied; transformers has all our families built in.
     config = {key: value for key, value in original.items() if key not in ("quantization_config", "auto_map")}
     if dtype:
-        config |= dict.fromkeys(sorted(config.keys() & {"dtype", "torch_dtype"}) or ["dtype"], dtype)
+        config |= dict.fromkeys(sorted(config.keys() & _DTYPE_KEYS) or ["dtype"], dtype)
+        if isinstance(text_config := config.get("text_config"), dict):
+            config["text_config"] = text_config | dict.fromkeys(text_config.keys() & _DTYPE_KEYS, dtype)
     if config != original or not text.startswith(b"{"):  # transformers cannot read a byte-order mark
         text = json.dumps(config, indent=2).encode() + b"\n"
     dest.mkdir(parents=True, exist_ok=True)

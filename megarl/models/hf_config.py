@@ -21,6 +21,7 @@ _ROPE_KEYS = {
         "beta_slow",
         "mscale",
         "mscale_all_dim",
+        "truncate",
     },
 }
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
@@ -36,6 +37,10 @@ class HFConfig:
 
     def __init__(self, values: dict[str, Any]) -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
+
+    def with_defaults(self, **defaults: Any) -> "HFConfig":
+        """The same values, and these for the keys that are absent."""
+        return HFConfig(defaults | self.values)
 
     def refuse(self, key: str, why: str = "") -> NoReturn:
         """Raise the error that this key's value is not supported."""
@@ -164,10 +169,13 @@ class HFConfig:
         if kind == "llama3":
             return Llama3Scaling(*stretch, self.number("low_freq_factor"), self.number("high_freq_factor"))
         betas = self.number("beta_fast", 32), self.number("beta_slow", 1)
+        truncate = self.with_defaults(truncate=True).flag("truncate")
         if self.values.get("mscale_all_dim"):
-            return YarnScaling(*stretch, *betas, self.number("mscale"), self.number("mscale_all_dim"))
+            return YarnScaling(
+                *stretch, *betas, self.number("mscale"), self.number("mscale_all_dim"), truncate
+            )
         self.require(mscale=1.0)  # transformers and SGLang disagree on what it means alone
-        return YarnScaling(*stretch, *betas, 1.0, 0.0)
+        return YarnScaling(*stretch, *betas, 1.0, 0.0, truncate)
 
     def _get(self, key: str, default: Any) -> Any:
         if (value := self.values.get(key, default)) is None:

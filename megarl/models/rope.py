@@ -33,6 +33,7 @@ class YarnScaling:
     beta_slow: float
     mscale: float
     mscale_all_dim: float
+    truncate: bool = True  # the blend begins and ends at whole pairs
 
     def kept(self, pair: int, rope: "Rope") -> float:
         """The share of a pair's frequency that is left unstretched, before clamping to [0, 1]."""
@@ -40,8 +41,10 @@ class YarnScaling:
         def pair_with(turns: float) -> float:
             return rope.dims / 2 * math.log(self.original_positions / (2 * math.pi * turns), rope.base)
 
-        low = max(math.floor(pair_with(self.beta_fast)), 0)
-        high = min(math.ceil(pair_with(self.beta_slow)), rope.dims - 1)
+        low, high = pair_with(self.beta_fast), pair_with(self.beta_slow)
+        if self.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, rope.dims - 1)
         return 1 - (pair - low) / ((high - low) or 1e-3)
 
     @property

@@ -34,9 +34,22 @@ def cache_tokens(
     weights += sum(cache.fixed for cache in caches) * width
     fraction = static_fraction(flags, servers.tp, gpu_bytes, latent=architecture.latent)
     room = (gpu_bytes - _CUDA_CONTEXT) * fraction - max(weights, 0)
+    if state := sum(cache.state_bytes for cache in caches):
+        room -= _room_for_states(flags, state, room)
     token = sum(cache.token for cache in caches) * _CACHE_WIDTHS.get(flags.get("kv_cache_dtype", ""), width)
     tokens = max(int(room / token), 0)
     return min(tokens, flags.get("max_total_tokens", tokens))
+
+
+def _room_for_states(flags: dict[str, Any], state: float, room: float) -> float:
+    """The bytes of `room` that go to recurrent states of `state` bytes each, and not to the KV cache."""
+    count = flags.get("max_mamba_cache_size")
+    if count is None and flags.get("disable_radix_cache"):
+        count = flags.get("max_running_requests")
+    if count is not None:
+        return float(count // flags.get("attn_dp_size", 1) * state)
+    ratio = float(flags.get("mamba_full_memory_ratio", 0.9))
+    return room * ratio / (1 + ratio)
 
 
 def static_fraction(flags: dict[str, Any], tp: int, gpu_bytes: int, *, latent: bool) -> float:

@@ -72,7 +72,8 @@ def sync_bytes(servers: ServersConfig, architecture: Architecture, dtype: str, t
 def _stage_memory(config: Config, architecture: Architecture, ranks: int, stage: int) -> RankMemory:
     parallel, width = config.parallel, _WIDTH[config.model.dtype]
     weights = trained = trained_experts = owned = 0.0
-    matrices: dict[tuple[int, ...], float] = {}  # this rank's values in a linear layer's weight, by its shape
+    # This rank's values in a linear layer's weight, by its shape and its section's name, if it has sections.
+    matrices: dict[tuple[tuple[int, ...], str], float] = {}
     for key, layout in _stage_tensors(parallel, architecture, stage):
         if placed := architecture.block_of(key):
             split = placed.block.learner_pieces(key, parallel, config.learner.backend)
@@ -83,12 +84,14 @@ def _stage_memory(config: Config, architecture: Architecture, ranks: int, stage:
         rows = layout.shape[0] + (-layout.shape[0] % split if key in (_EMBEDDING, _HEAD) else 0)
         count = rows * math.prod(layout.shape[1:]) / split
         weights += count * (4 if layout.float32 else width)
-        if not layout.float32 and not is_frozen(layout.parts[0].box.name, config.learner.freeze):
+        can_train = not layout.float32 and (placed is None or placed.block.is_trained(key))
+        if can_train and not is_frozen(layout.parts[0].box.name, config.learner.freeze):
             trained += count
             trained_experts += count if expert else 0
             owned += count / replicas  # the distributed optimizer divides its state among replicas
-            if ".linear_" in key:
-                matrices[layout.shape] = count * parallel.ep / rows if expert else count
+            if ".linear_" in key or "_proj." in key:
+                section = key.partition(".weight")[2]
+                matrices[layout.shape, section] = count * parallel.ep / rows if expert else count
     state = 8 if width == 4 else 12  # Adam's two moments and, in half precision, a master weight
     if config.optimizer.offload:
         state = 0

@@ -36,7 +36,13 @@ def test_the_spellings_of_transformers_4_and_5_agree(read, kind, scaling):
 
 
 @pytest.mark.parametrize(
-    ("kind", "scaling"), [("yarn", YARN), ("yarn", YARN | {"beta_fast": 4}), ("llama3", LLAMA3)]
+    ("kind", "scaling"),
+    [
+        ("yarn", YARN),
+        ("yarn", YARN | {"beta_fast": 4}),
+        ("yarn", YARN | {"truncate": False}),
+        ("llama3", LLAMA3),
+    ],
 )
 def test_stretched_frequencies_are_those_of_transformers(read, tmp_path, kind, scaling):
     rope = read("llama", head_dim=128, rope_parameters={"rope_type": kind, "rope_theta": 5e5, **scaling}).rope
@@ -52,7 +58,7 @@ def test_stretched_frequencies_are_those_of_transformers(read, tmp_path, kind, s
         ("llama", "model_type", ["llama"]),
         ("llama", "original_max_position_embeddings", 32),
         ("llama", "rope_scaling", {"type": "dynamic", "factor": 2.0}),
-        ("llama", "rope_scaling", {"type": "yarn", **YARN, "truncate": False}),
+        ("llama", "rope_scaling", {"type": "yarn", **YARN, "attention_factor": 2.0}),
         ("llama", "rope_scaling", "yarn"),
         ("llama", "hidden_size", "48"),
         ("llama", "num_hidden_layers", 0),

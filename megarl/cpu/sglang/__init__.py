@@ -23,6 +23,10 @@ _ALWAYS = ("runtime", "attention", "products", "experts", "sampling")
 # The modules that only some models need, by a test of config.json. No other server imports them.
 _BY_MODEL: dict[str, Callable[[dict[str, Any]], bool]] = {
     "latent_attention": lambda config: "kv_lora_rank" in config,
+    "sparse_attention": lambda config: "index_topk" in config,
+    "delta_net": lambda config: config["model_type"].startswith(("qwen3_next", "qwen3_5")),
+    "mamba": lambda config: config["model_type"] == "nemotron_h",
+    "sinks": lambda config: config["model_type"] == "gpt_oss",
 }
 
 # A CPU server's default flags. They go before the user's own, which therefore override them.
@@ -39,7 +43,7 @@ _SETTINGS = {
 }
 
 
-def install(ranks: int, config: dict[str, Any] | None = None) -> None:
+def install(ranks: int, config: dict[str, Any]) -> None:
     """Prepare this process to launch a server of `ranks` ranks, for the model with this config.json.
 
     Call it before importing sglang yourself.
@@ -49,7 +53,7 @@ def install(ranks: int, config: dict[str, Any] | None = None) -> None:
     os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join("0" * ranks)
     import_sglang()
     for name, is_needed in _BY_MODEL.items():
-        if config is None or is_needed(config):
+        if is_needed(config):
             _stand_in(name)
 
 

@@ -46,7 +46,7 @@ class TiledBackend(torch_native_backend.TorchNativeAttnBackend):
         window = layer.sliding_window_size if layer.sliding_window_size not in (None, -1) else None
         cache = self.kv_layers.read(layer.layer_id)
         return attend(
-            self._plan(forward_batch, layer.layer_id, window),
+            self.tiles(forward_batch, layer.layer_id, window),
             q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim),
             cache.key(),
             cache.value(),
@@ -58,7 +58,8 @@ class TiledBackend(torch_native_backend.TorchNativeAttnBackend):
 
     forward_decode = forward_extend
 
-    def _plan(self, batch: Any, layer_id: int, window: int | None) -> list[RequestTile]:
+    def tiles(self, batch: Any, layer_id: int, window: int | None) -> list[RequestTile]:
+        """This pass's tiles for one layer."""
         # SGLang may keep the layers with a window in a smaller pool, which numbers its slots anew.
         pool = IdSpaceKind.SLIDING_WINDOW
         own_pool = self.use_sliding_window_kv_pool and self.kv_layers.plays(layer_id, pool)

@@ -47,6 +47,10 @@ class ExpertsBuilder(BlockBuilder[Experts]):
             balanced=self.config.algorithm.aux_loss_coef > 0,
             block_layers=[layer for layer, _ in self.architecture.blocks],
         )
-        if not self.uses_engine:
-            moe.keywords["submodules"].experts = GroupedExperts
+        if experts := self.own_experts():
+            moe.keywords["submodules"].experts = experts
         return parts.mlp_layer(parts.norm, moe, {})
+
+    def own_experts(self) -> Any:
+        """What builds the experts' module in place of Megatron's, or None."""
+        return None if self.uses_engine else GroupedExperts

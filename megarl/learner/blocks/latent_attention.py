@@ -14,6 +14,11 @@ from megarl.learner.layers import LayerParts
 from megarl.models.blocks.latent_attention import LatentAttention
 from megarl.models.rope import YarnScaling
 
+# A checkpoint has each latent's norm under the key that it has when fused into the next layer.
+LATENT_NORM_KEYS = {
+    f"self_attention.{x}_layernorm.": f"self_attention.linear_{x}_up_proj.layer_norm_" for x in ("q", "kv")
+}
+
 
 class LatentSelfAttention(MLASelfAttention):
     """Megatron's latent attention, with two corrections that make it match transformers."""
@@ -74,8 +79,4 @@ class LatentAttentionBuilder(BlockBuilder[LatentAttention]):
             linear_proj=parts.row,
         )
         attention = ModuleSpec(LatentSelfAttention, {"attn_mask_type": AttnMaskType.causal}, submodules)
-        keys = {
-            f"self_attention.{x}_layernorm.": f"self_attention.linear_{x}_up_proj.layer_norm_"
-            for x in ("q", "kv")
-        }
-        return parts.mixer_layer(parts.norm, attention, keys)
+        return parts.mixer_layer(parts.norm, attention, LATENT_NORM_KEYS)

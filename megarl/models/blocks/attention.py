@@ -26,31 +26,43 @@ class Attention(Block):
     qk_norm: bool = False
     qkv_bias: bool = False
     scale: float | None = None  # the factor on attention scores; None is 1 / sqrt(head_dim)
+    name: str = "self_attn"  # in the published checkpoints
+    norm_name: str = "input_layernorm"
+
+    @property
+    def q_proj_heads(self) -> int:
+        """The rows of `q_proj`, in heads."""
+        return self.heads
 
     def tensors(self, layer: str, hidden: int) -> dict[str, TensorLayout]:
         def qkv(kind: str, *width: int) -> TensorLayout:
             # Megatron keeps each key and value head next to the query heads that use it.
             heads = {"q": self.heads // self.kv_heads, "k": 1, "v": 1}
-            rows = {f"{layer}self_attn.{x}_proj.{kind}": n * self.head_dim for x, n in heads.items()}
+            rows = {f"{layer}{self.name}.{x}_proj.{kind}": n * self.head_dim for x, n in heads.items()}
             return interleaved(rows, *width, groups=self.kv_heads)
 
         tensors = {
-            "linear_qkv.layer_norm_weight": whole(f"{layer}input_layernorm.weight", hidden),
+            "linear_qkv.layer_norm_weight": whole(f"{layer}{self.norm_name}.weight", hidden),
             "linear_qkv.weight": qkv("weight", hidden),
             "linear_proj.weight": whole(
-                f"{layer}self_attn.o_proj.weight", hidden, self.heads * self.head_dim
+                f"{layer}{self.name}.o_proj.weight", hidden, self.heads * self.head_dim
             ),
         }
         if self.qkv_bias:
             tensors["linear_qkv.bias"] = qkv("bias")
         if self.qk_norm:
             for x in ("q", "k"):
-                tensors[f"{x}_layernorm.weight"] = whole(f"{layer}self_attn.{x}_norm.weight", self.head_dim)
+                tensors[f"{x}_layernorm.weight"] = whole(f"{layer}{self.name}.{x}_norm.weight", self.head_dim)
         return {f"self_attention.{key}": layout for key, layout in tensors.items()}
 
     def learner_problems(self, parallel: ParallelConfig) -> Iterator[str]:
-        sizes = {"number of attention heads": self.heads, "number of key-value heads": self.kv_heads}
-        return undivided(parallel, "tp", sizes)
+        yield from undivided(parallel, "tp", {"number of attention heads": self.heads})
+        if parallel.tp % self.kv_heads:
+            yield from undivided(parallel, "tp", {"number of key-value heads": self.kv_heads})
+        elif self.heads % parallel.tp == 0:  # several ranks cut up a key-value head's rows, and gather them
+            yield from undivided(
+                parallel, "tp", {"keys' and values' width": 2 * self.kv_heads * self.head_dim}
+            )
 
     def server_problems(self, server: ServerRanks) -> Iterator[str]:
         ranks, name = server.attention, server.attention_name
@@ -63,14 +75,17 @@ class Attention(Block):
         if "norm" in key:
             return 1
         if "linear_qkv" in key:
-            held = self.heads / server.attention + 2 * self._served_kv_heads(server)
-            return held / (self.heads + 2 * self.kv_heads)
+            held = self.q_proj_heads / server.attention + 2 * self._served_kv_heads(server)
+            return held / (self.q_proj_heads + 2 * self.kv_heads)
         return 1 / server.attention
 
     def footprint(self, sizes: PassSizes) -> Footprint:
-        query, key = sizes.columns(self.heads * self.head_dim), sizes.columns(self.kv_heads * self.head_dim)
-        before_norms = query + key if self.qk_norm else 0
-        return attention_footprint(sizes, self.heads, query, key, before_norms)
+        tp = sizes.config.parallel.tp
+        query, key = (sizes.columns(n * self.head_dim) for n in (self.heads, max(self.kv_heads, tp)))
+        others = query + key if self.qk_norm else 0  # before their norms
+        if tp > self.kv_heads:  # each rank gathers the whole projection, and keeps views of it
+            others += tp * sizes.columns((self.q_proj_heads + 2 * self.kv_heads) * self.head_dim)
+        return attention_footprint(sizes, self.heads, query, key, others)
 
     def cache(self, server: ServerRanks) -> CacheSize:
         return CacheSize(token=2 * self._served_kv_heads(server) * self.head_dim)

@@ -36,6 +36,12 @@ class Block(ABC):
     unshareable: ClassVar[str | None] = None  # what to call the kind, if it cannot share prefixes
     latent: ClassVar[bool] = False  # Megatron and SGLang treat a model that has it as one with MLA
     gpu_packages: ClassVar[tuple[GpuPackage, ...]] = ()
+    refused_fields: ClassVar[dict[str, str]] = {}  # switches of the `megatron` section that it rules out: why
+
+    @property
+    def continues_stage(self) -> str | None:
+        """Why its layer cannot be the first of a pipeline stage, if it cannot."""
+        return None
 
     @abstractmethod
     def tensors(self, layer: str, hidden: int) -> dict[str, TensorLayout]:
@@ -44,6 +50,10 @@ class Block(ABC):
     def spellings(self, layer: str, hidden: int) -> dict[str, TensorLayout]:
         """The layouts of tensors that a file may hold in place of the published ones, by their names."""
         return {}
+
+    def is_trained(self, key: str) -> bool:
+        """Whether a tensor can have a gradient at all."""
+        return True
 
     @abstractmethod
     def learner_problems(self, parallel: ParallelConfig) -> Iterator[str]:

@@ -23,6 +23,8 @@ class ExpertNames:
     # The block and router in transformers 5, which always holds all experts in two tensors.
     fused_block: str = "mlp"
     fused_router: str = "gate"
+    norm: str = "post_attention_layernorm"
+    bias: str = "gate.e_score_correction_bias"  # within the block
 
 
 @dataclass(frozen=True)
@@ -44,25 +46,26 @@ class Experts(Block):
     def tensors(self, layer: str, hidden: int) -> dict[str, TensorLayout]:
         block = f"{layer}{self.names.block}."
         router = f"{block}{self.names.router}."
-        first, second = self._matrices(block, hidden)
+        first, second = self.routed_matrices(block, hidden)
         tensors = {
-            "pre_mlp_layernorm.weight": whole(f"{layer}post_attention_layernorm.weight", hidden),
+            "pre_mlp_layernorm.weight": whole(f"{layer}{self.names.norm}.weight", hidden),
             "mlp.router.weight": whole(f"{router}weight", self.count, hidden),
             "mlp.experts.experts.linear_fc1.weight": first,
             "mlp.experts.experts.linear_fc2.weight": second,
         }
         if self.biased:
-            bias = f"{router}e_score_correction_bias"
+            bias = block + self.names.bias
             tensors["mlp.router.expert_bias"] = whole(bias, self.count, float32=True)
         if self.shared_width:
-            first, second = swiglu(f"{block}shared_experts.", hidden, self.shared_width)
+            first, second = self.shared_matrices(block, hidden)
             tensors["mlp.shared_experts.linear_fc1.weight"] = first
             tensors["mlp.shared_experts.linear_fc2.weight"] = second
         return tensors
 
     def spellings(self, layer: str, hidden: int) -> dict[str, TensorLayout]:
         block, tensors = f"{layer}{self.names.fused_block}.", self.tensors(layer, hidden)
-        return {
+        bias = {block + self.names.bias: tensors["mlp.router.expert_bias"]} if self.biased else {}
+        return bias | {
             f"{block}{self.names.fused_router}.weight": tensors["mlp.router.weight"],
             f"{block}experts.gate_up_proj": tensors["mlp.experts.experts.linear_fc1.weight"],
             f"{block}experts.down_proj": tensors["mlp.experts.experts.linear_fc2.weight"],
@@ -124,7 +127,12 @@ class Experts(Block):
             if key.endswith("weight") and len(layout.shape) > 1
         )
 
-    def _matrices(self, block: str, hidden: int) -> tuple[TensorLayout, TensorLayout]:
+    def shared_matrices(self, block: str, hidden: int) -> tuple[TensorLayout, TensorLayout]:
+        """The layouts of the shared expert's two matrices. `block` begins their published names."""
+        return swiglu(f"{block}shared_experts.", hidden, self.shared_width)
+
+    def routed_matrices(self, block: str, hidden: int) -> tuple[TensorLayout, TensorLayout]:
+        """The same for the routed experts, which are stacked."""
         names = self.names.matrices
         if len(names) == 2:
             return (

@@ -79,3 +79,4 @@ class CacheSize(NamedTuple):
 
     token: float = 0  # in the KV cache, for each token
     fixed: float = 0  # once, in the model's dtype, such as a second copy of a weight
+    state_bytes: float = 0  # for each recurrent state: a running request's, or a cached prefix's

@@ -7,19 +7,46 @@ from pathlib import Path
 
 from megarl.errors import MegarlError
 from megarl.models.architecture import Architecture
-from megarl.models.families import deepseek_v3, glm4_moe, granitemoe, llama, mixtral, qwen2, qwen3, qwen3_moe
+from megarl.models.families import (
+    deepseek_v3,
+    deepseek_v32,
+    glm4_moe,
+    glm4_moe_lite,
+    glm_moe_dsa,
+    gpt_oss,
+    granitemoe,
+    kimi_k2,
+    llama,
+    mixtral,
+    nemotron_h,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_5_moe,
+    qwen3_moe,
+    qwen3_next,
+)
 from megarl.models.hf_config import HFConfig
 
 # By `model_type`.
 FAMILIES: dict[str, Callable[[HFConfig], Architecture]] = {
     "deepseek_v3": deepseek_v3.read,
+    "deepseek_v32": deepseek_v32.read,
     "glm4_moe": glm4_moe.read,
+    "glm4_moe_lite": glm4_moe_lite.read,
+    "glm_moe_dsa": glm_moe_dsa.read,
+    "gpt_oss": gpt_oss.read,
     "granitemoe": granitemoe.read,
+    "kimi_k2": kimi_k2.read,
     "llama": llama.read,
     "mixtral": mixtral.read,
+    "nemotron_h": nemotron_h.read,
     "qwen2": qwen2.read,
     "qwen3": qwen3.read,
+    "qwen3_5": qwen3_5.read,
+    "qwen3_5_moe": qwen3_5_moe.read,
     "qwen3_moe": qwen3_moe.read,
+    "qwen3_next": qwen3_next.read,
 }
 
 
