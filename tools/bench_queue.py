@@ -119,10 +119,14 @@ async def _abort(requests: int, tokens: int, routes: RouteFormat | None) -> tupl
     body = json.dumps({"output_ids": [5] * tokens, "meta_info": meta}).encode()
     arrived, aborted = asyncio.Barrier(requests + 1), asyncio.Event()
 
-    async def generate(_: web.Request) -> web.Response:
+    async def generate(request: web.Request) -> web.StreamResponse:
         await arrived.wait()
         await aborted.wait()
-        return web.Response(body=body)
+        await (response := web.StreamResponse()).prepare(request)
+        await asyncio.sleep(0)
+        for start in range(0, len(body), 1 << 16):  # in pieces, since the mock shares the client's event loop
+            await response.write(body[start : start + (1 << 16)])
+        return response
 
     async def abort(_: web.Request) -> web.Response:
         aborted.set()

@@ -82,7 +82,7 @@ class SparseAttentionBuilder(LatentAttentionBuilder):
             linear_weights_proj=IndexerLinear,
         )
         core = dsa.DSAttentionSubmodules(indexer=ModuleSpec(dsa.DSAIndexer, submodules=indexer))
-        # The norms are never fused into the next layer: the indexer reads one's output, and attention the other's.
+        # The norms are never fused into the next layer, as the indexer and attention read their outputs.
         submodules = absorbed_mla.AbsorbedMLASelfAttentionSubmodules(
             linear_q_proj=parts.column,
             linear_q_down_proj=parts.down,

@@ -20,8 +20,8 @@ class Mamba(Block):
 
         S <- exp(dt A) S + dt x B^T;    output = S C + D x
 
-    The heads of a group share B and C, which with x first pass a short causal convolution. The output is gated
-    by z, and normalised in each group. See "Transformers are SSMs" (Dao and Gu, 2024).
+    The heads of a group share B and C, which with x first pass a short causal convolution. The output is
+    gated by z, and normalised in each group. See "Transformers are SSMs" (Dao and Gu, 2024).
     """
 
     gpu_packages = (
@@ -53,7 +53,8 @@ class Mamba(Block):
     def learner_problems(self, parallel: ParallelConfig) -> Iterator[str]:
         # A recurrence needs whole sequences, so context-parallel ranks divide the heads instead.
         if self.groups % (ranks := parallel.tp * parallel.cp):
-            yield f"parallel.tp x parallel.cp is {ranks}, which does not divide the model's n_groups, {self.groups}"
+            product = f"parallel.tp x parallel.cp is {ranks}"
+            yield f"{product}, which does not divide the model's n_groups, {self.groups}"
 
     def server_problems(self, server: ServerRanks) -> Iterator[str]:
         if self.groups % server.attention:
@@ -66,7 +67,7 @@ class Mamba(Block):
         return 1 if "layer_norm" in key else 1 / server.attention
 
     def footprint(self, sizes: PassSizes) -> Footprint:
-        """The footprint with mamba-ssm's kernel, which keeps its input and output and computes the rest again."""
+        """The footprint with mamba-ssm's kernel, which keeps only its input and its output."""
         inner, projected = (
             sizes.columns(self._inner),
             sizes.columns(2 * (self._inner + self._grouped) + self.heads),
