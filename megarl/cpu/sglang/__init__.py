@@ -27,6 +27,7 @@ _BY_MODEL: dict[str, Callable[[dict[str, Any]], bool]] = {
     "delta_net": lambda config: config["model_type"].startswith(("qwen3_next", "qwen3_5")),
     "mamba": lambda config: config["model_type"] == "nemotron_h",
     "sinks": lambda config: config["model_type"] == "gpt_oss",
+    "wide_norm": lambda config: config["model_type"] == "minimax_m2",
 }
 
 # A CPU server's default flags. They go before the user's own, which therefore override them.

@@ -16,6 +16,7 @@ from megarl.learner.blocks.mamba import MambaBuilder
 from megarl.learner.blocks.sink_attention import SinkAttentionBuilder
 from megarl.learner.blocks.sparse_attention import SparseAttentionBuilder
 from megarl.learner.blocks.squared_relu import SquaredReluExpertsBuilder, SquaredReluMLPBuilder
+from megarl.learner.blocks.wide_norm_attention import WideNormAttentionBuilder
 from megarl.models import Architecture
 from megarl.models.blocks.attention import Attention
 from megarl.models.blocks.block import Block
@@ -30,6 +31,7 @@ from megarl.models.blocks.mamba import Mamba
 from megarl.models.blocks.sink_attention import SinkAttention
 from megarl.models.blocks.sparse_attention import SparseAttention
 from megarl.models.blocks.squared_relu import SquaredReluExperts, SquaredReluMLP
+from megarl.models.blocks.wide_norm_attention import WideNormAttention
 
 BUILDERS: dict[type[Block], type[BlockBuilder[Any]]] = {
     Attention: AttentionBuilder,
@@ -45,6 +47,7 @@ BUILDERS: dict[type[Block], type[BlockBuilder[Any]]] = {
     SquaredReluExperts: SquaredReluExpertsBuilder,
     SinkAttention: SinkAttentionBuilder,
     ClampedExperts: ClampedExpertsBuilder,
+    WideNormAttention: WideNormAttentionBuilder,
 }
 
 
