@@ -9,7 +9,6 @@ rollout:
   prompts_per_step: 32
   group_size: 8
   max_new_tokens: 3
-  max_staleness: 1
   replay_routes: true
 # At this learning rate stale tokens get extreme ratios, which the dual clip and the decay tame.
 algorithm: {entropy_coef: 0.1, dual_clip: 3.0}

@@ -9,6 +9,11 @@ The servers go on generating while the learner trains, as far ahead as `rollout.
 Synchronous training is the same loop with a staleness of 0. A response that the pause cuts off is
 continued under the new weights (a partial rollout).
 
+Colocated roles share their GPUs, so one sleeps while the other works. Otherwise `turns` does nothing.
+
+    learner   asleep                      | train  | sync weights | asleep ...
+    servers   generate with version s - 1 | asleep | paused       | generate with version s ...
+
 A failure of the rollouts, a reward or an evaluation costs no training: the loop saves before it raises.
 
 The loop decides the order of the phases and nothing else. It reaches the other roles through the
@@ -23,6 +28,7 @@ from typing import Protocol
 from megarl.checkpoint.manager import CheckpointManager
 from megarl.checkpoint.timers import Timer
 from megarl.cluster.peers import Peers
+from megarl.cluster.turns import Turns
 from megarl.errors import RolloutFailure
 from megarl.evaluation.metrics import Evaluation
 from megarl.monitor.monitor import Monitor
@@ -85,6 +91,7 @@ class Loop:
     learner: Trainer
     servers: Servers
     weight_sync: WeightSender
+    turns: Turns
     evaluator: Evaluator | None  # None if the run evaluates nothing
     export: Callable[[], None]  # writes the final model
 
@@ -102,6 +109,7 @@ class Loop:
     def restore(self) -> int:
         """Load the latest checkpoint if there is one, and return the last step trained."""
         with self.monitor.phase("load"):
+            self.turns.wake_learner()
             return self.checkpoints.restore(self._timers)
 
     def run(self, step: int) -> None:
@@ -120,8 +128,9 @@ class Loop:
                 if delivery is None:
                     break
                 batch, report = delivery
-                step += 1
-                with self.monitor.phase("train"):  # the servers go on generating meanwhile
+                with self.monitor.phase("train"):
+                    self.turns.wake_learner()  # colocated servers sleep; others go on generating
+                    step += 1
                     metrics = report.metrics | self.learner.step(batch, step)
                 check_gap(metrics, self.max_logprob_gap, on_policy=report.on_policy)
                 try:
@@ -141,9 +150,11 @@ class Loop:
             self.monitor.finished(step)
 
     def _sync_weights(self, version: int) -> Metrics:
+        self.turns.wake_weights()  # a server that has slept needs them all
         due = self.servers.pause(version)
         result = self.weight_sync.sync_weights(version, due)
-        return result.metrics | self.servers.resume(version, due, result.failed)
+        self.turns.wake_servers()  # the learner sleeps, and can still save and export
+        return result.metrics | self.turns.take_metrics() | self.servers.resume(version, due, result.failed)
 
     def _next_batch(self, version: int) -> tuple[Batch, StepReport] | None:
         """The batch that trains `version`, or None if the run has been asked to stop."""

@@ -144,6 +144,14 @@ class NeedsWeights:
     """The answer that interrupts a wait for generation: a restarted server cannot serve until a sync."""
 
 
+class Resident(enum.IntEnum):
+    """How much of its state a role holds in GPU memory. Only colocated roles ever hold less than all."""
+
+    NOTHING = 0
+    WEIGHTS = 1
+    EVERYTHING = 2
+
+
 class Draw(NamedTuple):
     """One prompt in one epoch. Draws sort in the order in which they were made."""
 

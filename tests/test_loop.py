@@ -8,6 +8,7 @@ import pytest
 
 from megarl.checkpoint.manager import CheckpointManager, ResumePoint
 from megarl.checkpoint.timers import Timer
+from megarl.cluster.turns import Turns
 from megarl.config.section import Every
 from megarl.errors import MegarlError, RolloutFailure
 from megarl.evaluation.metrics import Evaluation
@@ -38,7 +39,7 @@ class Roles:
         self.failures = {}  # the calls that raise, with what
         self.learner_metrics, self.stop_during = {"train/fresh_gap_mean": 0.0}, None
 
-    def run(self, steps, *, evaluates=False, eval_every=None, checkpoint_every=None):
+    def run(self, steps, *, evaluates=False, eval_every=None, checkpoint_every=None, colocated=False):
         config, store = self.config, CheckpointStore(self.folder.checkpoints, keep=9)
         monitor = Monitor(config.monitor, self.folder, Console(shown := io.StringIO(), steps))
         resume_point = ResumePoint.find(config, MODEL, store)
@@ -48,6 +49,9 @@ class Roles:
             learner=self,
             servers=self,
             weight_sync=self,
+            turns=Turns(
+                self.occupant("learner"), self.occupant("servers"), lambda: None, colocated=colocated
+            ),
             evaluator=self if evaluates else None,
             export=lambda: self.calls.append("export"),
             steps=steps,
@@ -63,10 +67,16 @@ class Roles:
             monitor=monitor,
         )
         self.calls.clear()
+        self.trained = 0
         self.trained = loop.restore()
         with monitor.recording(config):
             loop.run(self.trained)
         return shown.getvalue()
+
+    def occupant(self, role):
+        return SimpleNamespace(
+            keep=lambda held: self._interrupted(f"{role} {held.name.lower()} {self.trained}")
+        )
 
     def story(self, *kinds):
         """The calls of these kinds, or all of them."""
@@ -154,6 +164,28 @@ def test_a_restarted_server_is_sent_the_present_weights_during_any_wait(roles):
         "next 2, sync 1, next 2, sync 1, next 2, train 2, sync 2, "
         "eval 2, sync 2, eval 2"
     )
+
+
+def test_colocated_roles_take_turns_and_the_one_that_shrinks_goes_first(roles):
+    roles.interrupts = ["next 1"]
+    roles.run(1, colocated=True)
+    assert roles.story() == (
+        "servers nothing 0, learner everything 0, "
+        "learner weights 0, servers weights 0, pause, sync 0, learner nothing 0, servers everything 0, resume, "
+        "next 1, "  # a restarted server asks for weights
+        "servers weights 0, learner weights 0, pause, sync 0, learner nothing 0, servers everything 0, resume, "
+        "next 1, servers nothing 0, learner everything 0, train 1, "
+        "learner weights 1, servers weights 1, pause, sync 1, learner nothing 1, servers everything 1, resume, "
+        "save 1, export"
+    )
+    assert roles.folder.metrics.read()[0]["perf/turn_seconds"] > 0
+
+
+def test_a_step_whose_servers_could_not_sleep_is_not_saved_as_trained(roles):
+    roles.failures = {"servers nothing 1": RolloutFailure("the controller is gone")}
+    with pytest.raises(RolloutFailure):
+        roles.run(3, colocated=True)
+    assert [path.name for path in roles.folder.checkpoints.iterdir()] == ["step_000001"]
 
 
 def test_evaluations_and_checkpoints_each_follow_their_timer_and_end_the_run(roles):

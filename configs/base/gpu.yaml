@@ -6,7 +6,6 @@ rollout:
   prompts_per_step: 128
   group_size: 8
   max_new_tokens: 8192
-  max_staleness: 1
   workers: 4
   # Left to itself, SGLang runs more requests than it has CUDA graphs for.
   servers: {args: {max_running_requests: 512}}

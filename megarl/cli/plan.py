@@ -47,6 +47,12 @@ def show_plan(plan: Plan, job: Job) -> None:
         table.add_row(str(stage), *map(_size, astuple(memory)), _size(memory.total))
     console.print("Memory of one learner rank (activations are an estimate)")
     console.print(table)
+    if plan.phase_bytes:
+        table = Table("phase", "learner", "server", "total", box=None, pad_edge=False)
+        for name, phase in plan.phase_bytes.items():
+            table.add_row(name, *map(_size, (*astuple(phase), phase.total)))
+        console.print("\nPeak of each phase on a shared GPU (what a sleeping role keeps is an estimate)")
+        console.print(table)
     if plan.gpu_bytes:
         headroom = _size(gpu_headroom(plan.gpu_bytes))
         console.print(f"A GPU has {_size(plan.gpu_bytes)}, of which {headroom} is kept as headroom")
@@ -66,6 +72,8 @@ def _placement(plan: Plan, job: Job) -> str:
     learner = f"learner on {place.learner_nodes} node(s), {place.ranks_per_node} {unit} each"
     if job.config.rollout.servers.urls:
         return learner
+    if job.config.cluster.colocate:
+        return f"{learner}; servers take turns with it"
     return f"{learner}; servers " + (f"on {place.server_nodes} more" if place.server_nodes else "beside it")
 
 

@@ -17,12 +17,13 @@ class GpuRoles[T]:
     servers: Sequence[T]
 
 
-def divide_gpus[T](gpus: Sequence[T], learner_ranks: int) -> GpuRoles[T]:
+def divide_gpus[T](gpus: Sequence[T], learner_ranks: int, *, colocate: bool) -> GpuRoles[T]:
     """Say which of a node's GPUs each role has: the learner's ranks the first ones, and servers the rest.
 
-    The plan, the check of a machine and what a node offers to Ray for placing servers all follow this.
+    Colocated servers have the learner's too. The plan, the check of a machine and what a node offers to Ray
+    for placing servers all follow this.
     """
-    return GpuRoles(learner=gpus[:learner_ranks], servers=gpus[learner_ranks:])
+    return GpuRoles(learner=gpus[:learner_ranks], servers=gpus if colocate else gpus[learner_ranks:])
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,21 @@ def allocate(config: Config, ranks: int) -> Allocation:
             [f"the learner's {ranks} ranks (cluster.learner_ranks) do not divide among {nodes} nodes"]
         )
     allocation = Allocation(nodes, ranks // nodes, slurm.nodes - nodes)
+    colocate = config.cluster.colocate
+    if colocate and allocation.server_nodes:
+        raise ConfigError(
+            [
+                f"with cluster.colocate every node is the learner's, but its {ranks} ranks take {nodes} of "
+                f"slurm.nodes ({slurm.nodes}); lower that, or raise cluster.learner_ranks"
+            ]
+        )
     if cuda and not elsewhere:
         ranks_by_node = [allocation.ranks_per_node] * nodes + [0] * allocation.server_nodes
-        free = [len(divide_gpus(range(slurm.gpus_per_node), count).servers) for count in ranks_by_node]
+        gpus = range(slurm.gpus_per_node)
+        free = [len(divide_gpus(gpus, count, colocate=colocate).servers) for count in ranks_by_node]
         if problem := room_problem(servers, free):
-            raise ConfigError([f"{problem}; raise slurm.nodes ({slurm.nodes})"])
+            more_nodes = f"raise slurm.nodes ({slurm.nodes}), or set cluster.colocate"
+            raise ConfigError([f"{problem}; {'lower rollout.servers.count' if colocate else more_nodes}"])
     return allocation
 
 

@@ -21,6 +21,7 @@ class Gpu:
     memory: int  # bytes
     capability: tuple[int, int]  # (9, 0) for an H100
     id: str = "0"  # as `CUDA_VISIBLE_DEVICES` names it
+    exclusive: bool = False  # its compute mode admits only one process
 
 
 @dataclass(frozen=True)
@@ -104,4 +105,5 @@ def _describe(name: str, handle: Any) -> Gpu:
         memory=pynvml.nvmlDeviceGetMemoryInfo(handle).total,
         capability=pynvml.nvmlDeviceGetCudaComputeCapability(card),
         id=name,
+        exclusive=pynvml.nvmlDeviceGetComputeMode(card) == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
     )

@@ -43,8 +43,8 @@ class ClusterFile:
 
 
 def learner_node(config: Config, host: str, head: str | None, gpus: list[str], ranks: int) -> NodeSpec:
-    """Describe the Ray node of a learner's machine. The ranks use the first GPUs, and Ray gets the rest."""
-    spare = list(divide_gpus(gpus, ranks).servers)
+    """Describe the Ray node of a learner's machine. Ray is offered the GPUs that are for servers."""
+    spare = list(divide_gpus(gpus, ranks, colocate=config.cluster.colocate).servers)
     return NodeSpec(host, head, spare, for_servers=bool(spare) or not config.cluster.server_nodes)
 
 

@@ -44,6 +44,11 @@ FLASH_ATTENTION = Package(
     "flash-attn", "flash_attn_2_cuda", "install flash-attn 2, or set learner.backend=torch"
 )
 DEEPEP = Package("DeepEP", "deep_ep", "install DeepEP, or set learner.dispatcher=alltoall")
+MEMORY_SAVER = Package(
+    "torch_memory_saver",
+    "torch_memory_saver",
+    "it comes with SGLang in megarl's extra `cuda-base`, which is step 1 of docs/install.md",
+)
 RESILIENCY_EXT = Package(
     "nvidia-resiliency-ext",
     "nvidia_resiliency_ext",
@@ -68,6 +73,8 @@ def needed_packages(config: Config) -> dict[Package, str]:
             needed[FLASH_ATTENTION] = "Transformer Engine on a GPU older than the H100"
     if config.learner.dispatcher == "deepep":
         needed[DEEPEP] = "learner.dispatcher: deepep"
+    if config.cluster.colocate and config.run.device == "cuda":
+        needed[MEMORY_SAVER] = "cluster.colocate"
     if config.checkpoint.background:
         needed[RESILIENCY_EXT] = "checkpoint.background"
     return needed

@@ -14,6 +14,8 @@ class ClusterConfig(Section):
 
     learner_ranks: PositiveInt | None = None
     """Ranks that `megarl train` and `megarl slurm` launch; null is the fewest that fit `parallel`."""
+    colocate: bool = False
+    """The servers use the learner's GPUs, in turns with it. Training is then synchronous."""
     ray_address: str | None = None
     """An existing Ray cluster to join, as `host:port`; null starts a private one."""
     server_nodes: NonNegativeInt = 0

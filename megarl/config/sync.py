@@ -16,7 +16,7 @@ class SyncConfig(Section):
     transport: Literal["sharded", "broadcast", "disk"] = "sharded"
     """How weights reach the servers. `broadcast` and `disk` work without megarl installed on them."""
     link: Literal["nccl", "gloo"] | None = None
-    """Carries `sharded` and `broadcast`. `gloo` uses host memory. null: `nccl` on GPUs, `gloo` on a CPU."""
+    """Carries `sharded` and `broadcast`. `gloo` uses host memory. null: `gloo` on a CPU or colocated."""
     pause: Literal["abort", "in_place"] = "abort"
     """What a sync does to running requests. `in_place` keeps their cache, and `abort` makes it anew."""
     delta: bool = False

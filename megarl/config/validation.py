@@ -16,6 +16,8 @@ from megarl.config.scalars import QUOTING_ADVICE
 from megarl.config.schema import Config
 from megarl.config.section import Section
 
+_COLOCATED_DEFAULTS = (("rollout", "max_staleness", 0), ("sync", "link", "gloo"))
+
 
 @dataclass
 class Validated:
@@ -68,7 +70,7 @@ def _section_type(info: FieldInfo) -> type[Section] | None:
 
 
 def _with_defaults(values: dict[Any, Any]) -> dict[Any, Any]:
-    """A copy of the values with the defaults that depend on other keys: on `run.device`, and on `agent`."""
+    """A copy of the values with the defaults that depend on `run.device`, `agent` or colocation."""
     values = copy.deepcopy(values)
     for name, info in Config.model_fields.items():
         # So that a section left empty has its defaults, and a missing one names its required keys.
@@ -80,6 +82,10 @@ def _with_defaults(values: dict[Any, Any]) -> dict[Any, Any]:
     for name, defaults in DEVICE_DEFAULTS.get(str(device), {}).items():
         if isinstance(values.setdefault(name, {}), dict):
             values[name] = defaults | values[name]
+    if isinstance(values.get("cluster"), dict) and values["cluster"].get("colocate") is True:
+        for name, key, default in _COLOCATED_DEFAULTS:
+            if isinstance(section := values.setdefault(name, {}), dict) and section.get(key) is None:
+                section[key] = default
     return values
 
 

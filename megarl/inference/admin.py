@@ -57,6 +57,14 @@ class AdminClient:
         # SGLang refuses to flush while it is busy, and keeps trying for this long.
         self._post(f"flush_cache?timeout={self.timeout / 2}")
 
+    def release_memory_occupation(self, tags: list[str]) -> None:
+        """Free these parts of an idle server's GPU memory: `weights`, `kv_cache` or `cuda_graph`."""
+        self._post("release_memory_occupation", tags=tags)
+
+    def resume_memory_occupation(self, tags: list[str]) -> None:
+        """Allocate released parts again, at their old addresses. Their contents are garbage."""
+        self._post("resume_memory_occupation", tags=tags)
+
     def update_weight_version(self, version: int) -> None:
         """Set the policy version that the server reports with the tokens that it samples."""
         self._post("update_weight_version", new_version=str(version), abort_all_requests=False)

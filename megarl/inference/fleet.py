@@ -48,12 +48,16 @@ class Fleet:
         supervisors: Mapping[str, Supervisor],
         announce: Callable[[list[Endpoint]], Awaitable[None]],
         notify: Callable[[str], None],
+        starting: Callable[[], contextlib.AbstractAsyncContextManager[None]] = contextlib.nullcontext,
     ) -> None:
-        """`announce` is told the serving servers whenever they change, and `notify` of each restart."""
+        """`announce` is told the serving servers whenever they change, and `notify` of each restart.
+
+        Each start of a server is inside a block of `starting`, which may delay it.
+        """
         self.running: dict[str, Endpoint] = {}
         self.all_started = asyncio.Event()
         self._config, self._supervisors = config, supervisors
-        self._announce, self._notify = announce, notify
+        self._announce, self._notify, self._starting = announce, notify, starting
         self._versions: dict[Endpoint, int] = {}  # of those that took the latest sync
         self._refused: dict[str, str] = {}  # why a sync failed, until the server has been stopped for it
         self._failures = Counter[str]()  # since each server last served a step
@@ -103,7 +107,8 @@ class Fleet:
         """Run one server, and restart it after each failure. A failure at the first start ends the run."""
         while True:
             try:
-                await self._start(name)
+                async with self._starting():
+                    await self._start(name)
                 cause = await self._watch(name)
             except MegarlError as error:
                 if not self.all_started.is_set():

@@ -43,6 +43,7 @@ class ServerSpec:
     logs: Path
     routes: bool  # whether replies carry the experts that each token was routed to
     sync_flags: list[str] = field(default_factory=list)
+    colocated: bool = False  # it must be able to release its GPU memory
     threads: int = 1  # of each rank on a CPU
     fork_server: ForkAddress | None = None  # from `preload_sglang`; without it each server imports SGLang
 
@@ -84,6 +85,8 @@ class ServerProcess:
         flags = self._flags(endpoint, self._port.number, part)
         launch = Launch(str(spec.model), spec.device, spec.servers.tp, flags, part and part.meeting_point)
         settings = launch.environment() | _environment(self.host, spec.threads)
+        if spec.colocated:  # or a release would keep the CUDA graphs
+            settings["SGLANG_MEMORY_SAVER_CUDA_GRAPH"] = "1"
         log = spec.logs / (f"{self.name}.{part.number}.log" if part and part.number else f"{self.name}.log")
         deadline = time.monotonic() + spec.servers.start_timeout
         if spec.fork_server:
@@ -138,6 +141,8 @@ class ServerProcess:
             "skip_tokenizer_init": True,  # requests and replies are token ids
             "skip_server_warmup": spec.device == "cpu",
             "enable_return_routed_experts": spec.routes,
+            "enable_memory_saver": spec.colocated,
+            "enable_draft_weights_cpu_backup": spec.colocated,  # no sync would bring a draft model's back
             "log_level_http": "warning",
         }
         if part:

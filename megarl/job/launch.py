@@ -58,6 +58,7 @@ def _introduction(job: Job, folder: RunFolder) -> str:
     sizes = {key: getattr(config.parallel, key) for key in ("tp", "pp", "cp", "ep")}
     layout = "".join(f", {key} {size}" for key, size in sizes.items() if size > 1)
     mode = f"staleness up to {rollout.max_staleness}" if rollout.max_staleness else "synchronous"
+    mode += ", colocated" if config.cluster.colocate else ""
     replay = ", routes replayed" if replays_routes(rollout, job.architecture) else ""
     return (
         f"Training {config.model.path} ({job.architecture.family}, {config.model.dtype})\n"
@@ -91,6 +92,7 @@ def _start_rollouts(
             logs=folder.logs,
             routes=replays_routes(config.rollout, job.architecture),
             sync_flags=server_flags(config.sync),
+            colocated=config.cluster.colocate,
             threads=server_threads,
             fork_server=fork_server,
         )

@@ -15,6 +15,7 @@ from megarl.planning.hardware import Hardware, stated_hardware
 from megarl.planning.host import checkpoint_bytes, host_bytes
 from megarl.planning.kv_cache import cache_count, cache_tokens
 from megarl.planning.memory import RankMemory, learner_memory, server_weights, sync_bytes
+from megarl.planning.phases import PhaseMemory, phase_memory, sleeping_learner
 from megarl.planning.pipeline import idle_share
 from megarl.planning.topology import crossing_warnings
 from megarl.sampling.limits import longest_prompt
@@ -35,6 +36,7 @@ class Plan:
     learner_ranks: int = 0
     placement: Allocation | None = None
     learner_bytes: list[RankMemory] = field(default_factory=list)  # for each pipeline stage
+    phase_bytes: dict[str, PhaseMemory] = field(default_factory=dict)  # on a GPU that the roles share
     server_weight_bytes: int = 0  # on each server rank
     sync_bytes: int = 0
     gpu_bytes: int = 0  # of the GPU that the plan is made for
@@ -85,9 +87,15 @@ def size_job(job: Job, placement: Allocation | None, hardware: Hardware) -> Plan
         gpu_bytes=gpu.bytes if gpu else 0,
         checkpoint_bytes=checkpoint_bytes(architecture, dtype, config.learner.freeze),
     )
-    shortages = fit.learner_problems(plan.learner_bytes, gpu) if gpu else []
+    if gpu and config.cluster.colocate:
+        plan.phase_bytes = phase_memory(config, architecture, plan.learner_bytes, gpu.bytes)
+        shortages = fit.phase_problems(plan.phase_bytes, gpu)
+    else:
+        shortages = fit.learner_problems(plan.learner_bytes, gpu) if gpu else []
     if not servers.urls:
-        each_cache = cache_tokens(servers, architecture, dtype, plan.gpu_bytes or None)
+        each_cache = cache_tokens(
+            servers, architecture, dtype, plan.gpu_bytes or None, sleeping_learner(config)
+        )
         plan.server_tokens = cache_count(servers) * each_cache
         shortages += fit.server_problems(config, architecture, gpu) if gpu else []
     if placement:

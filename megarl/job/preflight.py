@@ -9,6 +9,7 @@ from omegaconf import OmegaConf
 from megarl.agents.checks import agent_problems
 from megarl.algorithms.checks import algorithm_problems
 from megarl.cluster.checks import cluster_problems
+from megarl.cluster.colocation import colocation_problems
 from megarl.config.files import find_config, read_values
 from megarl.config.plugins import callable_problems
 from megarl.config.schema import Config
@@ -77,7 +78,7 @@ def check_job(
         found += combination_problems(config, architecture) if architecture else []
     found += algorithm_problems(config.algorithm) + rollout_problems(config, architecture)
     found += cluster_problems(config.cluster, config.rollout.servers, config.checkpoint)
-    found += config.sync.problems_on(config.run.device)
+    found += config.sync.problems_on(config.run.device) + colocation_problems(config)
     warnings: list[str] = []
     if inputs:
         found += _input_problems(config, warnings)

@@ -22,6 +22,11 @@ def check_machine(job: Job, local_ranks: int) -> list[str]:
     problems = []
     if config.run.device == "cuda":
         problems = _gpu_count_problems(config.rollout.servers, config.cluster, placement, len(gpus))
+    if config.cluster.colocate and (exclusive := [gpu.id for gpu in gpus if gpu.exclusive]):
+        problems.append(
+            f"cluster.colocate puts two processes on each GPU, but the compute mode of GPU {exclusive[0]} "
+            "admits one; have it set with `nvidia-smi --compute-mode=DEFAULT`"
+        )
     for package in model_packages(job.architecture, config.run.device):
         problems += package.problems(f"{job.architecture.family} on a GPU")
     if problems := problems + plan.errors + package_problems(config):
@@ -37,5 +42,8 @@ def _gpu_count_problems(
         return [f"the learner has {ranks} ranks, but this machine has {gpus} GPUs; see `megarl slurm`"]
     if placement.learner_nodes > 1 or placement.server_nodes or servers.urls or cluster.ray_address:
         return []  # the other machines' GPUs are counted once they have joined
-    problem = room_problem(servers, [len(divide_gpus(range(gpus), ranks).servers)])
-    return [f"{problem}; see `megarl slurm`"] if problem else []
+    problem = room_problem(servers, [len(divide_gpus(range(gpus), ranks, colocate=cluster.colocate).servers)])
+    advice = (
+        "lower rollout.servers.count" if cluster.colocate else "see `megarl slurm`, or set cluster.colocate"
+    )
+    return [f"{problem}; {advice}"] if problem else []

@@ -8,6 +8,7 @@ from megarl.checkpoint.manager import CheckpointManager, ResumePoint
 from megarl.checkpoint.timers import Timer
 from megarl.cluster.launcher import end_start_up
 from megarl.cluster.ranks import Ranks
+from megarl.cluster.turns import Turns
 from megarl.config.schema import Config
 from megarl.cpu.compiler import skip_compiler
 from megarl.job.preflight import Job
@@ -65,7 +66,9 @@ def train(
         BatchShard(learner.layout, learner.data_rank, learner.stage),
         lambda status: monitor.rollout_status(status.summary, status.notices),
     )
+    turns = Turns(learner, rollouts, ranks.barrier, colocated=config.cluster.colocate)
     with monitor.phase("servers"):
+        turns.wake_servers()  # colocated ones start only now, with the learner out of their way
         rollouts.wait_for_servers(folder.stop_requested)
     if obeys_stop(ranks, folder, monitor, resume_point.step):
         return
@@ -74,6 +77,7 @@ def train(
         learner=learner,
         servers=rollouts,
         weight_sync=weight_sync,
+        turns=turns,
         evaluator=rollouts if config.data.eval is not None and config.eval.in_run else None,
         export=lambda: export_model(model, folder.hf, architecture, learner.shards(), ranks.group),
         steps=config.run.steps,

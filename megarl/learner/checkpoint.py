@@ -2,6 +2,7 @@
 
 import importlib
 import json
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from megatron.core.dist_checkpointing.core import CheckpointingConfig, Checkpoin
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.dist_checkpointing.strategies.nvrx import NVRX_MIN_VERSION, has_nvrx_async_support
 from megatron.core.models.hybrid.hybrid_model import HybridModel
+from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException, FileSystemReader
 
 from megarl.cluster.peers import Peers
@@ -38,9 +40,18 @@ class Checkpointer:
         # These config keys decide which tensors are saved, so a resumed run must keep their values.
         self._fixed_keys = {"learner.freeze": sorted(freeze), "model.dtype": dtype}
         self._queue: Any = None
+        self._views: dict[bool, dict[str, ShardedTensor]] = {}  # by whether Adam has state
 
-    def save(self, folder: Path, background: bool) -> None:
-        """Write into an existing folder, once the last save is complete. `background` returns early."""
+    def take_views(self) -> None:
+        """Keep the views that a save needs, since torch makes none of a tensor that has been offloaded."""
+        if (stepped := bool(self._optimizer.progress.updates)) not in self._views:
+            self._views[stepped] = self._state()
+
+    def save(self, folder: Path, background: bool, readable: Callable[[Tensor], Tensor]) -> None:
+        """Write into an existing folder, once the last save is complete. `background` returns early.
+
+        `readable` says where a tensor's values are now, which is in host memory if the learner sleeps.
+        """
         self.finish(block=True)
         if background and self._queue is None:
             self._queue = _background_queue()
@@ -48,7 +59,8 @@ class Checkpointer:
         if dist.get_rank() == 0:
             values = {"version": VERSION, "settings": self._fixed_keys, **asdict(progress)}
             (folder / PROGRESS_FILE).write_text(json.dumps(values, indent=2) + "\n")
-        state = self._state()
+        views = self._views.get(bool(progress.updates)) or self._state()
+        state = {name: replace(tensor, data=readable(tensor.data)) for name, tensor in views.items()}
         if background:
             # The writer copies what is on a GPU, but would read host tensors while training changes them.
             state = {
@@ -71,6 +83,7 @@ class Checkpointer:
         """Overwrite the weights, Adam's state and the optimizer's progress with a checkpoint's."""
         progress = self._read_progress(folder / PROGRESS_FILE)
         _check_whole(folder)
+        self._views.clear()
         self._optimizer.restart_at(progress)
         try:
             dist_checkpointing.load(self._state(), str(folder))

@@ -35,6 +35,7 @@ from megarl.learner.loss_scale import LossWeights
 from megarl.learner.lr_schedule import learning_rate
 from megarl.learner.metrics import MetricAccumulator
 from megarl.learner.model import Load, build_chunks, data_parallel, freeze
+from megarl.learner.offload import Offload
 from megarl.learner.optimizer import Optimizer
 from megarl.learner.prefixes import shares_prefixes
 from megarl.learner.router import Router
@@ -43,7 +44,7 @@ from megarl.learner.throughput import ThroughputMeter
 from megarl.models import Architecture
 from megarl.models.boxes import Shard
 from megarl.models.parallel import batch_layout
-from megarl.records import Batch, Metrics, Update
+from megarl.records import Batch, Metrics, Resident, Update
 
 
 class Learner:
@@ -79,13 +80,25 @@ class Learner:
         self._reference = [chunk.requires_grad_(False).eval() for chunk in reference]
         self._head = LMHead(architecture, config.algorithm, config.learner, config.rollout.temperature)
         self._meter = ThroughputMeter(architecture, config.learner.peak_tflops, self._device)
+        self._offload = Offload(self._models, self._reference, self._optimizer, self._device)
         self._checkpointer = Checkpointer(
             self._chunks, self._optimizer, config.learner.freeze, config.model.dtype
         )
 
     def shards(self) -> list[Shard]:
-        """Live views of this rank's weights and persistent buffers: the same boxes on every call."""
-        return self._shards
+        """Live views of this rank's weights and persistent buffers: the same boxes on every call.
+
+        While the learner sleeps, they are views of the copies in host memory.
+        """
+        if self._offload.resident >= Resident.WEIGHTS:
+            return self._shards
+        return [Shard(box, self._offload.readable(view)) for box, view in self._shards]
+
+    def keep(self, resident: Resident) -> None:
+        """Sleep or wake, so as to hold just this much on the device. `step` and `load` need everything."""
+        if self._offload.resident is Resident.EVERYTHING:
+            self._checkpointer.take_views()
+        self._offload.keep(resident)
 
     def step(self, batch: Batch, step: int) -> Metrics:
         """Train on this rank's part of a batch. All ranks get the same metrics."""
@@ -119,7 +132,7 @@ class Learner:
 
         With `background` training may go on at once, and the folder is whole when `finish_save` says so.
         """
-        self._checkpointer.save(folder, background)
+        self._checkpointer.save(folder, background, self._offload.readable)
 
     def finish_save(self, block: bool) -> bool:
         """Whether all saves are complete. All ranks get the same answer."""

@@ -54,8 +54,11 @@ def _rank_bytes(config: Config, architecture: Architecture, memory: RankMemory) 
         saving = memory.weights + _SAVED_STATE * updated
     else:  # it stages one tensor at a time, and none is larger than the embedding in float32
         saving = 4 * architecture.vocab_size * architecture.hidden_size // config.parallel.tp
+    asleep = 0
+    if config.cluster.colocate:  # all but the gradients waits in host memory while the servers generate
+        asleep = memory.weights + memory.copies + (0 if config.optimizer.offload else memory.optimizer)
     if config.run.device == "cpu":
         # Activations are left out: they are estimated for full micro-batches, which CPU runs seldom have.
-        return saving + memory.weights + memory.gradients + memory.optimizer + memory.copies
+        return saving + asleep + memory.weights + memory.gradients + memory.optimizer + memory.copies
     offloaded = _OFFLOADED_STATE * updated if config.optimizer.offload else 0
-    return saving + offloaded
+    return saving + asleep + offloaded

@@ -22,9 +22,12 @@ def cache_count(servers: ServersConfig) -> int:
 
 
 def cache_tokens(
-    servers: ServersConfig, architecture: Architecture, dtype: str, gpu_bytes: int | None
+    servers: ServersConfig, architecture: Architecture, dtype: str, gpu_bytes: int | None, taken: int = 0
 ) -> int:
-    """The tokens that each of a server's caches holds. `gpu_bytes` is None on a CPU."""
+    """The tokens that each of a server's caches holds. `gpu_bytes` is None on a CPU.
+
+    `taken` bytes of each GPU are another process's.
+    """
     flags = server_settings(servers.args)
     if gpu_bytes is None:
         return int(flags.get("max_total_tokens", _CPU_TOKENS))
@@ -32,8 +35,7 @@ def cache_tokens(
     caches = [block.cache(ServerRanks(servers.tp, servers.ep, flags)) for _, block in architecture.blocks]
     weights = server_weights(servers, architecture, dtype) - flags.get("cpu_offload_gb", 0) * 1024 * _MIB
     weights += sum(cache.fixed for cache in caches) * width
-    fraction = static_fraction(flags, servers.tp, gpu_bytes, latent=architecture.latent)
-    room = (gpu_bytes - _CUDA_CONTEXT) * fraction - max(weights, 0)
+    room = static_bytes(servers, architecture, gpu_bytes, taken) - max(weights, 0)
     if state := sum(cache.state_bytes for cache in caches):
         room -= _room_for_states(flags, state, room)
     token = sum(cache.token for cache in caches) * _CACHE_WIDTHS.get(flags.get("kv_cache_dtype", ""), width)
@@ -50,6 +52,13 @@ def _room_for_states(flags: dict[str, Any], state: float, room: float) -> float:
         return float(count // flags.get("attn_dp_size", 1) * state)
     ratio = float(flags.get("mamba_full_memory_ratio", 0.9))
     return room * ratio / (1 + ratio)
+
+
+def static_bytes(servers: ServersConfig, architecture: Architecture, gpu_bytes: int, taken: int) -> int:
+    """The most that a server rank spends on weights and cache: a share of what is free when it starts."""
+    flags = server_settings(servers.args)
+    fraction = static_fraction(flags, servers.tp, gpu_bytes, latent=architecture.latent)
+    return round((gpu_bytes - taken - _CUDA_CONTEXT) * fraction)
 
 
 def static_fraction(flags: dict[str, Any], tp: int, gpu_bytes: int, *, latent: bool) -> float:

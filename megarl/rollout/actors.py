@@ -82,6 +82,7 @@ class RemoteWorker(Remote[Worker], Worker):
     start = forward(Worker.start)
     close = forward(Worker.close)
     pause = forward(Worker.pause)
+    drain = forward(Worker.drain)
     resume = forward(Worker.resume)
     set_servers = forward(Worker.set_servers)
     counts = forward(Worker.counts)

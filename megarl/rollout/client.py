@@ -15,7 +15,7 @@ from typing import Any, Concatenate
 from megarl.cluster.ranks import Ranks
 from megarl.errors import MegarlError, RolloutFailure
 from megarl.evaluation.metrics import Evaluation
-from megarl.records import Batch, BatchLayout, Endpoint, Metrics, NeedsWeights, Reference
+from megarl.records import Batch, BatchLayout, Endpoint, Metrics, NeedsWeights, Reference, Resident
 from megarl.rollout.controller import Controller, Status
 from megarl.rollout.metrics import StepReport
 from megarl.rollout.remote import CONTROLLER, Remote, is_ready
@@ -61,6 +61,7 @@ class RolloutClient:
         self._failure: RolloutFailure | None = None  # once there is one, the controller is not called again
         # On rank 0, the schedule as of the latest batch. A checkpoint needs no more of a failed controller.
         self._schedule: dict[str, Any] | None = None
+        self._schedule_before: dict[str, Any] | None = None  # as of the batch before that
 
     def wait_for_servers(self, stop: Callable[[], bool]) -> None:
         """Wait until the workers and all servers have started, or `stop` turns true."""
@@ -80,8 +81,18 @@ class RolloutClient:
         fetched = _attempt(self._fetch)
         # A worker may have died when only some ranks had their parts. Then none may begin the step.
         failures = self._ranks.all_gather(fetched if isinstance(fetched, _CallFailed) else None)
-        batch, self._schedule = self._unless_failed(next(filter(None, failures), fetched))
+        batch, schedule = self._unless_failed(next(filter(None, failures), fetched))
+        self._schedule_before, self._schedule = self._schedule, schedule
         return batch, report
+
+    def keep(self, resident: Resident) -> None:
+        """Have colocated servers hold just this much GPU memory. With less than all, generation stops."""
+        try:
+            self._call(Controller.keep, resident)
+        except RolloutFailure:
+            if resident is Resident.NOTHING:  # the learner cannot wake, so the latest batch stays untrained
+                self._schedule = self._schedule_before
+            raise
 
     def pause(self, version: int) -> list[Endpoint]:
         """Stop all generation, and return the servers that do not have this policy version yet."""

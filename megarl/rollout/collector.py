@@ -96,6 +96,10 @@ class Collector:
         """Stop generation for a weight sync. Each response keeps the tokens that it has so far."""
         await gather_or_cancel(worker.pause() for worker in self._workers)
 
+    async def drain(self) -> None:
+        """Cut off all requests until `resume`, whatever `sync.pause` is, and take in their tokens."""
+        await gather_or_cancel(worker.drain() for worker in self._workers)
+
     async def resume(self, version: int) -> None:
         """Continue the partial rollouts and admit more prompts, now that the servers have this version."""
         await gather_or_cancel(worker.resume(version) for worker in self._workers)
@@ -139,6 +143,7 @@ class Collector:
         """
         assert self._version is not None
         (drafts := folder / DRAFTS).mkdir()
+        await self.drain()
         references: dict[Draw, Reference[Samples]] = {}
         for unfinished in await gather_or_cancel(worker.unfinished() for worker in self._workers):
             references |= unfinished

@@ -22,6 +22,7 @@ lengths and references, so its time and memory do not grow with them. Evaluation
 """
 
 import asyncio
+import functools
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -34,8 +35,9 @@ from megarl.config.schema import Config
 from megarl.data.dataset import PromptDataset, held_out_prompts, training_prompts
 from megarl.evaluation.metrics import Evaluation, summarise, write_trajectories
 from megarl.inference.fleet import Fleet, Supervisor
+from megarl.inference.sleep import ColocatedServers
 from megarl.processes.tasks import gather_or_cancel
-from megarl.records import Batch, BatchLayout, DroppedPrompt, Endpoint, Metrics, Reference
+from megarl.records import Batch, BatchLayout, DroppedPrompt, Endpoint, Metrics, Reference, Resident
 from megarl.rollout.buffer import OldestFirst
 from megarl.rollout.collector import Collector
 from megarl.rollout.metrics import StepReport, WorkerCounts, step_metrics
@@ -63,7 +65,14 @@ class Controller:
     ) -> None:
         self._config, self._workers = config, workers
         self._notices: list[str] = []
-        self._fleet = Fleet(config.rollout.servers, supervisors, self._announce, self._notices.append)
+        self._colocated = ColocatedServers(supervisors, config.sync.timeout)
+        fleet = functools.partial(
+            Fleet, config.rollout.servers, announce=self._announce, notify=self._notices.append
+        )
+        if config.cluster.colocate:
+            self._fleet = fleet(self._colocated.supervisors, starting=self._colocated.starting)
+        else:
+            self._fleet = fleet(supervisors)
         self._collector: Collector | None = None
         self._batches: list[list[Reference[Batch]]] = []  # [data rank][pipeline stage]
         self._packing: asyncio.Task[PackedStep] | None = None  # the next step's, while this one trains
@@ -126,6 +135,12 @@ class Controller:
             "rollout/overlapped_tokens": while_training.generated_tokens,
             "sync/pause_seconds": time.monotonic() - self._paused_at,
         }
+
+    async def keep(self, resident: Resident) -> None:
+        """Have colocated servers hold just this much GPU memory. With less than all, generation stops."""
+        if resident < Resident.EVERYTHING:
+            await self.collector.drain()
+        await self._colocated.keep(resident)
 
     async def wait_for_batch(self) -> None:
         """Wait until the next step's groups are ready. It takes none, so a run may safely stop here."""

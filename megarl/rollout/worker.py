@@ -80,6 +80,10 @@ class Worker:
         """Stop generation for a weight sync. Each response keeps the tokens that it has so far."""
         await self._client.pause()
 
+    async def drain(self) -> None:
+        """Cut off all requests until `resume`, and wait until their tokens are in the partial rollouts."""
+        await self._client.drain()
+
     async def resume(self, version: int) -> None:
         """Send requests again, to servers that now have this policy version."""
         self._client.balancer.resume(version)
@@ -153,8 +157,7 @@ class Worker:
         await asyncio.to_thread(write_dump, path, await self._fetch(groups))
 
     async def unfinished(self) -> dict[Draw, Reference[Samples]]:
-        """Cut off all requests until `resume`, and copy the partial rollouts for a checkpoint."""
-        await self._client.drain()
+        """Copies of the partial rollouts, for a checkpoint. Call `drain` first, so that no token is missed."""
         return {
             draw: self._store.put(copy.deepcopy(generations))
             for draw, generations in self._unfinished.items()

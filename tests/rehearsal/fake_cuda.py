@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -81,12 +82,17 @@ def _patch_device() -> None:
         get_rng_state=lambda device=None: generator.get_state(),
         max_memory_allocated=lambda device=None: memory.peak.bytes,
         empty_cache=_nothing,
+        cudart=lambda: SimpleNamespace(cudaHostRegister=lambda address, size, flags: 0),
     )
     _replace(torch.cuda.random, get_rng_state=torch.cuda.get_rng_state)
 
 
 def _patch_tensors() -> None:
-    real_tensor, real_address = torch.tensor, Tensor.data_ptr
+    real_tensor, real_address, real_resize = torch.tensor, Tensor.data_ptr, torch.UntypedStorage.resize_
+
+    def resize(storage: Any, size: int) -> None:
+        real_resize(storage, size)
+        memory.resized(storage)
 
     def storage_address(storage: Any) -> int:
         return storage._cdata * 256  # unique, and aligned as CUDA's allocations are
@@ -97,7 +103,7 @@ def _patch_tensors() -> None:
         return storage_address(tensor.untyped_storage()) + int(tensor.storage_offset()) * tensor.itemsize
 
     _replace(torch, tensor=lambda *args, pin_memory=False, **kwargs: real_tensor(*args, **kwargs))
-    _replace(torch.UntypedStorage, data_ptr=storage_address)
+    _replace(torch.UntypedStorage, data_ptr=storage_address, resize_=resize)
     _replace(Tensor, data_ptr=address, pin_memory=lambda self: self, record_stream=_nothing)
     _replace(FakeTensor, data_ptr=address, tolist=lambda self: read_back.read(self).tolist())
     _replace(torch.nn.Module, _apply=_move_module)

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 from tests.rehearsal import read_back
 from tests.rehearsal.memory_trace import memory
-from tests.rehearsal.operand_checks import check_collective
+from tests.rehearsal.operand_checks import check_allocated, check_collective
 
 aten = torch.ops.aten
 _LARGEST_REAL = 1 << 20  # elements in a host tensor
@@ -83,6 +83,8 @@ class _FakeDevice(TorchDispatchMode):
         kwargs = dict(kwargs or {})
         kwargs.pop("pin_memory", None)
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        if not func.is_view:
+            check_allocated(func.__name__, tensors)
         if func.namespace == "c10d":
             if _group_name(args) not in self._gloo_groups:
                 check_collective(func.__name__.partition(".")[0].strip("_"), tensors)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from tests.rehearsal.call_site import call_site
 
@@ -32,6 +32,7 @@ class MemoryTrace:
         self.allocated = 0
         self.peak = Peak()
         self._storages: dict[int, weakref.ref[object]] = {}
+        self._sizes: dict[int, int] = {}
         self._named: dict[int, str] = {}
         self._kernel_depth = 0
 
@@ -40,12 +41,19 @@ class MemoryTrace:
         storage = tensor.untyped_storage()
         if (key := storage._cdata) in self._storages:
             return
-        size = storage.nbytes()
-        self._storages[key] = weakref.ref(storage, lambda _: self._free(key, size))
+        size = self._sizes[key] = storage.nbytes()
+        self._storages[key] = weakref.ref(storage, lambda _: self._free(key))
         self.allocated += size
         if size >= _NAMED_BYTES:
             self._named[key] = f"{size // _MIB} MiB, {tensor.dtype}{list(tensor.shape)}, from {call_site()}"
         self._note_peak()
+
+    def resized(self, storage: UntypedStorage) -> None:
+        """Follow a storage that has been shrunk or grown in place, as an offload does."""
+        if (key := storage._cdata) in self._sizes:
+            self.allocated += storage.nbytes() - self._sizes[key]
+            self._sizes[key] = storage.nbytes()
+            self._note_peak()
 
     @contextlib.contextmanager
     def fused(self) -> Iterator[None]:
@@ -63,14 +71,16 @@ class MemoryTrace:
         self._note_peak()
         return peak
 
-    def _free(self, key: int, size: int) -> None:
-        self.allocated -= size
+    def _free(self, key: int) -> None:
+        self.allocated -= self._sizes.pop(key)
         del self._storages[key]
         self._named.pop(key, None)
 
     def _note_peak(self) -> None:
         if not self._kernel_depth and self.allocated > self.peak.bytes:
-            self.peak = Peak(self.allocated, call_site(), list(self._named.values()))
+            self.peak = Peak(
+                self.allocated, call_site(), [name for key, name in self._named.items() if self._sizes[key]]
+            )
 
 
 memory = MemoryTrace()  # of this process's one device

@@ -15,6 +15,11 @@ class OperandError(RuntimeError):
     """On a GPU this call would crash, or read the wrong memory."""
 
 
+def check_allocated(name: str, tensors: Iterable[Tensor]) -> None:
+    if any(tensor.numel() and not tensor.untyped_storage().nbytes() for tensor in tensors):
+        raise OperandError(f"{call_site()} gives {name} a tensor whose memory has been freed")
+
+
 def check_collective(name: str, tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
         _check(f"NCCL's {name}", tensor, readable=tensor.is_contiguous())

@@ -49,6 +49,8 @@ class ScriptedWorker:
     async def pause(self):
         pass
 
+    drain = pause
+
     async def resume(self, version):
         self.version = version
 

@@ -56,7 +56,7 @@ def test_a_partial_rollout_goes_on_under_new_weights_and_from_a_checkpoint(tmp_p
             server.stalls = True
             collecting = asyncio.create_task(worker.collect(DRAW, PROMPT, None))
             await until(lambda: server.stalled == 3)
-            await worker.pause()
+            await worker.drain()
             await worker.save({tmp_path / "saved": (await worker.unfinished())[DRAW]})
             server.stalls, server.version = False, 1
             await worker.resume(1)

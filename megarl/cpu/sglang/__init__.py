@@ -19,7 +19,7 @@ from megarl.processes.startup import hidden_packages, import_transformers
 
 __all__ = ["FLAGS", "hide_native_packages", "import_sglang", "install"]
 
-_ALWAYS = ("runtime", "attention", "products", "experts", "sampling")
+_ALWAYS = ("runtime", "memory_saver", "attention", "products", "experts", "sampling")
 # The modules that only some models need, by a test of config.json. No other server imports them.
 _BY_MODEL: dict[str, Callable[[dict[str, Any]], bool]] = {
     "latent_attention": lambda config: "kv_lora_rank" in config,

@@ -132,7 +132,7 @@ class Link:
 
     def receive(self, tensor: torch.Tensor, peer: int) -> Pending:
         with self._attempt():
-            buffer = torch.empty_like(tensor, device="cpu") if self._staged else tensor
+            buffer = _host_buffer(tensor) if self._staged else tensor
             return Pending(self._group.recv([buffer], peer, 0), (buffer, tensor) if self._staged else None)
 
     def wait(self, operations: Iterable[Pending]) -> None:
@@ -162,7 +162,7 @@ class Link:
                 group.abort()
 
     def _outgoing(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to("cpu", copy=True) if self._staged else tensor
+        return _host_buffer(tensor).copy_(tensor) if self._staged else tensor
 
     def _poll(self, work: dist.Work) -> None:
         """Wait for NCCL's work in a way that a deadline or `cancel` can end, as `work.wait` cannot."""
@@ -203,6 +203,11 @@ class Link:
                     self.cancel("another rank has given up on the link")
             except RuntimeError as error:  # the learner drops the store when it gives up on a server
                 self.cancel(str(error).partition("\n")[0])
+
+
+def _host_buffer(tensor: torch.Tensor) -> torch.Tensor:
+    """Room for a tensor on its way through gloo. torch reuses pinned memory, so its pages fault only once."""
+    return torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
 
 
 def _gloo_group(store: dist.Store, rank: int, size: int, host: str, timeout: float) -> Any:
