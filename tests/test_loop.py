@@ -171,11 +171,14 @@ def test_colocated_roles_take_turns_and_the_one_that_shrinks_goes_first(roles):
     roles.run(1, colocated=True)
     assert roles.story() == (
         "servers nothing 0, learner everything 0, "
-        "learner weights 0, servers weights 0, pause, sync 0, learner nothing 0, servers everything 0, resume, "
+        "learner weights 0, servers weights 0, pause, sync 0, "
+        "learner nothing 0, servers everything 0, resume, "
         "next 1, "  # a restarted server asks for weights
-        "servers weights 0, learner weights 0, pause, sync 0, learner nothing 0, servers everything 0, resume, "
+        "servers weights 0, learner weights 0, pause, sync 0, "
+        "learner nothing 0, servers everything 0, resume, "
         "next 1, servers nothing 0, learner everything 0, train 1, "
-        "learner weights 1, servers weights 1, pause, sync 1, learner nothing 1, servers everything 1, resume, "
+        "learner weights 1, servers weights 1, pause, sync 1, "
+        "learner nothing 1, servers everything 1, resume, "
         "save 1, export"
     )
     assert roles.folder.metrics.read()[0]["perf/turn_seconds"] > 0

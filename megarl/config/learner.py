@@ -165,7 +165,7 @@ class AlgorithmConfig(Section):
     entropy_coef: float = 0.0
     """Weight of the entropy bonus."""
     kl_coef: NonNegativeFloat = 0.0
-    """Weight of the KL divergence from the model at `model.path`, of which the learner keeps a copy."""
+    """Weight of the KL divergence from the model at `model.path`. Without LoRA that takes a copy."""
     aux_loss_coef: NonNegativeFloat = 0.0
     """Weight of the routers' load-balancing loss."""
     overlong: OverlongConfig = OverlongConfig()

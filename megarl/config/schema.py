@@ -8,6 +8,7 @@ from megarl.config.agent import AgentConfig
 from megarl.config.cluster import ClusterConfig, ResourcesConfig, SlurmConfig
 from megarl.config.data import DataConfig, RewardConfig
 from megarl.config.learner import AlgorithmConfig, LearnerConfig, ModelConfig, OptimizerConfig, ParallelConfig
+from megarl.config.lora import LoraConfig
 from megarl.config.monitor import EvalConfig, MonitorConfig
 from megarl.config.rollout import FilterConfig, RolloutConfig
 from megarl.config.section import Every, Section
@@ -49,6 +50,7 @@ class Config(Section):
     rollout: RolloutConfig = RolloutConfig()
     filter: FilterConfig = FilterConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
+    lora: LoraConfig = LoraConfig()
     parallel: ParallelConfig = ParallelConfig()
     learner: LearnerConfig = LearnerConfig()
     megatron: dict[str, object] = {}

@@ -85,7 +85,7 @@ def size_job(job: Job, placement: Allocation | None, hardware: Hardware) -> Plan
         server_weight_bytes=server_weights(servers, architecture, dtype),
         sync_bytes=sync_bytes(servers, architecture, dtype, config.sync.transport),
         gpu_bytes=gpu.bytes if gpu else 0,
-        checkpoint_bytes=checkpoint_bytes(architecture, dtype, config.learner.freeze),
+        checkpoint_bytes=checkpoint_bytes(config, architecture),
     )
     if gpu and config.cluster.colocate:
         plan.phase_bytes = phase_memory(config, architecture, plan.learner_bytes, gpu.bytes)

@@ -12,11 +12,14 @@ from megarl.cluster.turns import Turns
 from megarl.config.schema import Config
 from megarl.cpu.compiler import skip_compiler
 from megarl.job.preflight import Job
+from megarl.models import Architecture
+from megarl.models.lora import adapted_layers
 from megarl.monitor.monitor import Monitor
 from megarl.processes.startup import heavy_imports, hidden_packages
 from megarl.rundir.checkpoints import CheckpointStore
 from megarl.rundir.folder import RunFolder
 from megarl.sampling.limits import replays_routes
+from megarl.weights.adapter import export_adapter
 from megarl.weights.export import export_model
 from megarl.weights.stored import load_weights
 from megarl.weights.sync.weight_sync import WeightSync
@@ -60,7 +63,16 @@ def train(
         source=model,
         scratch=folder.sync,
         replays_routes=replays_routes(config.rollout, architecture),
+        changing=_changing(config, architecture),
     )
+
+    def export() -> None:
+        export_model(model, folder.hf, architecture, learner.shards(), ranks.group)
+        if config.lora.rank:
+            export_adapter(
+                folder.adapter, config.model.path, architecture, config.lora, learner.factors(), ranks
+            )
+
     rollouts = RolloutClient(
         ranks,
         BatchShard(learner.layout, learner.data_rank, learner.stage),
@@ -79,7 +91,7 @@ def train(
         weight_sync=weight_sync,
         turns=turns,
         evaluator=rollouts if config.data.eval is not None and config.eval.in_run else None,
-        export=lambda: export_model(model, folder.hf, architecture, learner.shards(), ranks.group),
+        export=export,
         steps=config.run.steps,
         max_logprob_gap=config.sync.max_logprob_gap,
         dump_samples=config.monitor.dump_samples,
@@ -97,6 +109,15 @@ def train(
         with monitor.recording(config):
             end_start_up()
             loop.run(step)
+
+
+def _changing(config: Config, architecture: Architecture) -> frozenset[str] | None:
+    """With LoRA, the only tensors that a server needs again. A colocated one wakes with none."""
+    if not config.lora.rank or config.cluster.colocate:
+        return None
+    return frozenset(
+        name for layer in adapted_layers(architecture, config.lora).values() for name in layer.slots
+    )
 
 
 def obeys_stop(ranks: Ranks, folder: RunFolder, monitor: Monitor, step: int) -> bool:

@@ -12,21 +12,26 @@ from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.core import CheckpointingConfig, CheckpointingException
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.dist_checkpointing.strategies.nvrx import NVRX_MIN_VERSION, has_nvrx_async_support
-from megatron.core.models.hybrid.hybrid_model import HybridModel
 from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException, FileSystemReader
 
 from megarl.cluster.peers import Peers
+from megarl.config.schema import Config
 from megarl.errors import DamagedFile, MegarlError
 from megarl.learner.adam_state import adam_tensors
 from megarl.learner.checkpoint_writer import StreamingSaveStrategy
 from megarl.learner.loss_scale import DynamicLossScaler
 from megarl.learner.optimizer import Optimizer, OptimizerProgress
-from megarl.learner.shards import checkpoint_tensors
+from megarl.learner.shards import CheckpointTensors
 from megarl.weights.formats.integrity import check_chunks_together
 from megarl.weights.formats.torch_dist import METADATA, read_all_chunks
 
-VERSION = 1
+VERSION = 2
+_SINCE_VERSION_2 = {
+    "lora.rank": 0,
+    "lora.alpha": 0,
+    "lora.targets": None,
+}  # as every run of version 1 had them
 PROGRESS_FILE = "learner.json"
 
 
@@ -34,11 +39,18 @@ class Checkpointer:
     """Saves and loads the weights and the optimizer in place: each rank its own part, with no gather."""
 
     def __init__(
-        self, chunks: list[HybridModel], optimizer: Optimizer, freeze: list[str], dtype: str
+        self, tensors: Callable[[], CheckpointTensors], optimizer: Optimizer, config: Config
     ) -> None:
-        self._chunks, self._optimizer = chunks, optimizer
+        """`tensors` gives what is saved: the model's weights, or with LoRA only the factors."""
+        self._tensors, self._optimizer, lora = tensors, optimizer, config.lora
         # These config keys decide which tensors are saved, so a resumed run must keep their values.
-        self._fixed_keys = {"learner.freeze": sorted(freeze), "model.dtype": dtype}
+        self._fixed_keys = {
+            "learner.freeze": sorted(config.learner.freeze),
+            "model.dtype": config.model.dtype,
+            "lora.rank": lora.rank,
+            "lora.alpha": lora.alpha or lora.rank,
+            "lora.targets": lora.targets and sorted(lora.targets),
+        }
         self._queue: Any = None
         self._views: dict[bool, dict[str, ShardedTensor]] = {}  # by whether Adam has state
 
@@ -102,7 +114,7 @@ class Checkpointer:
         Megatron's own optimizer state dict is not used. It holds the parameter groups, which depend on the
         parallel layout, and it gives all of torch's AdamW one shared step count.
         """
-        weights = checkpoint_tensors(self._chunks)
+        weights = self._tensors()
         tensors = [piece for pieces in weights.values() for piece in pieces]
         if self._optimizer.progress.updates:  # Adam has no state before its first update
             tensors += [tensor for part in self._optimizer.parts for tensor in adam_tensors(part, weights)]
@@ -111,9 +123,11 @@ class Checkpointer:
     def _read_progress(self, file: Path) -> OptimizerProgress:
         try:
             values = json.loads(file.read_bytes())
-            if (version := values.pop("version")) != VERSION:
-                raise MegarlError(f"{file} is of version {version}, and this megarl reads version {VERSION}")
-            saved = values.pop("settings")
+            if (version := values.pop("version")) not in (1, VERSION):
+                raise MegarlError(
+                    f"{file} is of version {version}, and this megarl reads up to version {VERSION}"
+                )
+            saved = _SINCE_VERSION_2 | values.pop("settings")
             if changed := [key for key, value in self._fixed_keys.items() if saved[key] != value]:
                 raise MegarlError(
                     f"{file.parent} was saved with {changed[0]}: {saved[changed[0]]}, which must stay"

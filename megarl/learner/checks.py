@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 from megarl.config.learner import ParallelConfig
 from megarl.config.schema import Config
+from megarl.learner.lora.checks import lora_problems
 from megarl.learner.megatron_fields import megatron_problems
 from megarl.learner.prefixes import sharing_needs
 from megarl.models.architecture import Architecture
@@ -27,6 +28,7 @@ def layout_problems(config: Config, architecture: Architecture | None, world_siz
         problems += dict.fromkeys(_size_problems(config.parallel, architecture))
         problems += _stage_problems(config.parallel, architecture.num_layers)
         problems += _first_layer_problems(config.parallel, architecture)
+        problems += lora_problems(config, architecture)
         problems += _freeze_problems(config.learner.freeze, architecture)
         if config.learner.share_prefixes:
             problems += [f"learner.share_prefixes needs {x}" for x in sharing_needs(config, architecture)]

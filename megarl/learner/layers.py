@@ -40,15 +40,19 @@ class RMSNorm(torch.nn.RMSNorm):
 
 
 class LayerParts:
-    """The module classes that one back end builds blocks from. `implementation` is its name in Megatron."""
+    """The module classes that one back end builds blocks from. `implementation` is its name in Megatron.
 
-    def __init__(self, implementation: str, architecture: Architecture) -> None:
+    With `adapted`, no norm is fused into a linear layer, so that a LoRA adapter sees that layer's input.
+    """
+
+    def __init__(self, implementation: str, architecture: Architecture, adapted: bool) -> None:
         self.provider = provider = get_backend(implementation)
         fused = provider.fuse_layernorm_and_linear()
         self.column, self.row = provider.column_parallel_linear(), provider.row_parallel_linear()
         self.norm = provider.layer_norm(rms_norm=True) if fused else RMSNorm
-        self.norm_before = IdentityOp if fused else RMSNorm
-        self.column_after_norm = provider.column_parallel_layer_norm_linear() if fused else self.column
+        joined = fused and not adapted
+        self.norm_before = IdentityOp if joined else self.norm
+        self.column_after_norm = provider.column_parallel_layer_norm_linear() if joined else self.column
         self.down = provider.linear() if fused else self.column
         self.core = EngineAttention if fused else PackedAttention
         scale = architecture.residual_scale

@@ -31,6 +31,7 @@ from megarl.learner.checkpoint import Checkpointer
 from megarl.learner.checks import layout_problems
 from megarl.learner.head import LMHead
 from megarl.learner.inputs import Inputs, prepare
+from megarl.learner.lora.adapters import Adapters
 from megarl.learner.loss_scale import LossWeights
 from megarl.learner.lr_schedule import learning_rate
 from megarl.learner.metrics import MetricAccumulator
@@ -39,7 +40,7 @@ from megarl.learner.offload import Offload
 from megarl.learner.optimizer import Optimizer
 from megarl.learner.prefixes import shares_prefixes
 from megarl.learner.router import Router
-from megarl.learner.shards import weight_shards
+from megarl.learner.shards import checkpoint_tensors, weight_shards
 from megarl.learner.throughput import ThroughputMeter
 from megarl.models import Architecture
 from megarl.models.boxes import Shard
@@ -69,21 +70,27 @@ class Learner:
 
         self._chunks = build_chunks(config, architecture, load, self._device)
         freeze(self._chunks, architecture, config.learner.freeze)
+        self._adapters = Adapters(self._chunks, architecture, config.lora, config.run.seed)
         self._models = data_parallel(self._chunks, config.learner)
         self._optimizer = Optimizer(
             self._models, config.optimizer, config.learner, config.model.dtype, self._device
         )
         self._shards = weight_shards(self._chunks, architecture)
+        self._factors = self._adapters.shards()
         modules = (module for chunk in self._chunks for module in chunk.modules())
         self._routers = [module for module in modules if isinstance(module, Router)]
-        reference = build_chunks(config, architecture, load, self._device) if config.algorithm.kl_coef else []
+        copied = config.algorithm.kl_coef and not config.lora.rank  # with LoRA it is the model's own base
+        reference = build_chunks(config, architecture, load, self._device) if copied else []
         self._reference = [chunk.requires_grad_(False).eval() for chunk in reference]
         self._head = LMHead(architecture, config.algorithm, config.learner, config.rollout.temperature)
         self._meter = ThroughputMeter(architecture, config.learner.peak_tflops, self._device)
         self._offload = Offload(self._models, self._reference, self._optimizer, self._device)
-        self._checkpointer = Checkpointer(
-            self._chunks, self._optimizer, config.learner.freeze, config.model.dtype
+        saved = (
+            self._adapters.checkpoint_tensors
+            if config.lora.rank
+            else partial(checkpoint_tensors, self._chunks)
         )
+        self._checkpointer = Checkpointer(saved, self._optimizer, config)
 
     def shards(self) -> list[Shard]:
         """Live views of this rank's weights and persistent buffers: the same boxes on every call.
@@ -93,6 +100,10 @@ class Learner:
         if self._offload.resident >= Resident.WEIGHTS:
             return self._shards
         return [Shard(box, self._offload.readable(view)) for box, view in self._shards]
+
+    def factors(self) -> list[Shard]:
+        """The same for LoRA's factors, as boxes of a checkpoint's tensors. `shards` has them merged."""
+        return [Shard(box, self._offload.readable(view)) for box, view in self._factors]
 
     def keep(self, resident: Resident) -> None:
         """Sleep or wake, so as to hold just this much on the device. `step` and `load` need everything."""
@@ -109,11 +120,15 @@ class Learner:
         # Skip updates with nothing to train. `loss_tokens` counts over all ranks, so all skip the same.
         updates = [update for update in batch.updates if update.loss_tokens]
         inputs = [self._prepare(update, first=not index) for index, update in enumerate(updates)]
+        if self._config.algorithm.kl_coef:
+            self._add_reference_logprobs(inputs)
         norms, prepared = [], time.perf_counter()
         for index, update in enumerate(updates):
             self._add_gradients(update, inputs[index], accumulator, first=not index)
             norms.append(self._optimizer.update(lr, step))
-        self._optimizer.gather_weights()
+            if self._config.lora.rank or index == len(updates) - 1:
+                self._optimizer.gather_weights()
+                self._adapters.merge()
         computed = time.perf_counter()
 
         applied = [norm for norm in norms if math.isfinite(norm)]
@@ -141,6 +156,7 @@ class Learner:
     def load(self, folder: Path) -> None:
         """Continue from what `save` wrote, under this or any other parallel layout."""
         self._checkpointer.load(folder)
+        self._adapters.merge()
 
     def _prepare(self, update: Update, first: bool) -> list[Inputs]:
         """Prepare an update's micro-batches, and the logprobs that are taken before any weight changes."""
@@ -164,12 +180,16 @@ class Learner:
         elif not first:  # the first update's own forward pass is the proximal policy's
             for index, logprobs in enumerate(pipeline.forward(self._models, inputs, self._head.logprobs)):
                 inputs[index].targets.proximal_logprobs = logprobs
-        if self._reference:  # the reference model chooses its own experts, so nothing is replayed
-            unrouted = [replace(each, packed=replace(each.packed, routes=None)) for each in inputs]
-            reference_logprobs = pipeline.forward(self._reference, unrouted, self._head.logprobs)
-            for index, logprobs in enumerate(reference_logprobs):
-                inputs[index].targets.reference_logprobs = logprobs
         return inputs
+
+    def _add_reference_logprobs(self, updates: list[list[Inputs]]) -> None:
+        """The reference model is a copy of the first weights, or the model with its adapters off."""
+        with self._adapters.switched_off():
+            for inputs in updates:  # it chooses its own experts, so nothing is replayed
+                unrouted = [replace(each, packed=replace(each.packed, routes=None)) for each in inputs]
+                found = pipeline.forward(self._reference or self._models, unrouted, self._head.logprobs)
+                for index, logprobs in enumerate(found):
+                    inputs[index].targets.reference_logprobs = logprobs
 
     def _add_gradients(
         self, update: Update, inputs: list[Inputs], accumulator: MetricAccumulator, first: bool

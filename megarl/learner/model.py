@@ -99,7 +99,7 @@ def _without_unfused_attention(backend: AttnBackend) -> Iterator[None]:
 
 def stack_spec(config: Config, architecture: Architecture, implementation: str) -> ModuleSpec:
     """The spec of the decoder's blocks. `implementation` is Megatron's `transformer_impl`."""
-    parts = LayerParts(implementation, architecture)
+    parts = LayerParts(implementation, architecture, adapted=config.lora.rank > 0)
     slots = {builder.slot: builder.spec(parts) for builder in block_builders(config, architecture).values()}
     return ModuleSpec(HybridStack, submodules=HybridStackSubmodules(final_norm=parts.norm, **slots))
 

@@ -12,8 +12,10 @@ from megarl.errors import MegarlError
 from megarl.models import Architecture, TensorLayout
 from megarl.models.boxes import Shard
 
+type CheckpointTensors = dict[Tensor, list[ShardedTensor]]
 
-def checkpoint_tensors(chunks: list[HybridModel]) -> dict[Tensor, list[ShardedTensor]]:
+
+def checkpoint_tensors(chunks: list[HybridModel]) -> CheckpointTensors:
     """Map each weight and persistent buffer to the views of it that a Megatron checkpoint stores.
 
     Most have one. A gated MLP's first matrix has two, since its halves lie apart in the global tensor. A

@@ -21,6 +21,11 @@ class ModelNames:
     embedding: str = "model.embed_tokens.weight"
     final_norm: str = "model.norm.weight"
     head: str = "lm_head.weight"
+    loaded_root: str | None = None  # what transformers renames `root` to as it loads, if it does
+
+    def in_transformers(self, name: str) -> str:
+        """A layer's tensor as a model of transformers names it."""
+        return (self.loaded_root or self.root) + name.removeprefix(self.root)
 
     def layer(self, number: int) -> str:
         """The prefix of a layer's tensors."""

@@ -6,6 +6,7 @@ import math
 from megarl.cluster.allocation import Allocation
 from megarl.config.schema import Config
 from megarl.models import Architecture
+from megarl.models.lora import adapted_layers
 from megarl.models.parallel import is_frozen
 from megarl.planning.memory import RankMemory, learner_memory, server_weights, tensor_bytes
 
@@ -13,9 +14,14 @@ _SAVED_STATE = 12  # bytes for each trained weight: its master copy and Adam's t
 _OFFLOADED_STATE = _SAVED_STATE + 4  # and the copy of its gradient that Adam reads on the CPU
 
 
-def checkpoint_bytes(architecture: Architecture, dtype: str, freeze: list[str]) -> int:
+def checkpoint_bytes(config: Config, architecture: Architecture) -> int:
     """The size of one checkpoint on disk. No replica is saved, so the layout does not change it."""
-    total = 0
+    dtype, freeze, total = config.model.dtype, config.learner.freeze, 0
+    if rank := config.lora.rank:
+        factors = sum(
+            sum(layer.factor_sizes(rank)) for layer in adapted_layers(architecture, config.lora).values()
+        )
+        return factors * (_SAVED_STATE + (4 if dtype == "float32" else 2))
     for layout in architecture.megatron_tensors.values():
         trained = not layout.float32 and not is_frozen(layout.parts[0].box.name, freeze)
         total += tensor_bytes(layout, dtype)
@@ -54,11 +60,11 @@ def _rank_bytes(config: Config, architecture: Architecture, memory: RankMemory) 
         saving = memory.weights + _SAVED_STATE * updated
     else:  # it stages one tensor at a time, and none is larger than the embedding in float32
         saving = 4 * architecture.vocab_size * architecture.hidden_size // config.parallel.tp
-    asleep = 0
+    held = memory.weights if config.lora.rank else 0  # LoRA's base weights, at most
     if config.cluster.colocate:  # all but the gradients waits in host memory while the servers generate
-        asleep = memory.weights + memory.copies + (0 if config.optimizer.offload else memory.optimizer)
+        held += memory.weights + memory.copies + (0 if config.optimizer.offload else memory.optimizer)
     if config.run.device == "cpu":
         # Activations are left out: they are estimated for full micro-batches, which CPU runs seldom have.
-        return saving + asleep + memory.weights + memory.gradients + memory.optimizer + memory.copies
+        return saving + held + memory.weights + memory.gradients + memory.optimizer + memory.copies
     offloaded = _OFFLOADED_STATE * updated if config.optimizer.offload else 0
-    return saving + asleep + offloaded
+    return saving + held + offloaded

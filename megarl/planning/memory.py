@@ -1,6 +1,7 @@
 """The bytes that each rank holds and receives, from the shapes of the model's tensors."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 
@@ -11,6 +12,7 @@ from megarl.inference.sglang_flags import server_settings
 from megarl.learner.prefixes import shares_prefixes
 from megarl.models import Architecture, TensorLayout
 from megarl.models.blocks.sizes import FLOAT32, ServerRanks
+from megarl.models.lora import adapted_layers, layer_key
 from megarl.models.parallel import is_frozen, stage_ranges
 from megarl.planning.activations import activation_bytes, pass_sizes
 
@@ -72,6 +74,7 @@ def sync_bytes(servers: ServersConfig, architecture: Architecture, dtype: str, t
 def _stage_memory(config: Config, architecture: Architecture, ranks: int, stage: int) -> RankMemory:
     parallel, width = config.parallel, _WIDTH[config.model.dtype]
     weights = trained = trained_experts = owned = 0.0
+    adapted = dict(adapted_layers(architecture, config.lora))
     # This rank's values in a linear layer's weight, by its shape and its section's name, if it has sections.
     matrices: dict[tuple[tuple[int, ...], str], float] = {}
     for key, layout in _stage_tensors(parallel, architecture, stage):
@@ -85,7 +88,17 @@ def _stage_memory(config: Config, architecture: Architecture, ranks: int, stage:
         count = rows * math.prod(layout.shape[1:]) / split
         weights += count * (4 if layout.float32 else width)
         can_train = not layout.float32 and (placed is None or placed.block.is_trained(key))
-        if can_train and not is_frozen(layout.parts[0].box.name, config.learner.freeze):
+        if adapter := adapted.pop(layer_key(key), None):
+            # One factor is divided with the weight, and the other only as the experts are.
+            a, b = adapter.factor_sizes(config.lora.rank)
+            divided, other = (a, b) if re.search(r"linear_(fc2|proj)|out_proj", key) else (b, a)
+            factors = divided / split + other / (parallel.ep if expert else 1)
+            weights, trained, owned = weights + factors * width, trained + factors, owned + factors / replicas
+        if (
+            can_train
+            and not config.lora.rank
+            and not is_frozen(layout.parts[0].box.name, config.learner.freeze)
+        ):
             trained += count
             trained_experts += count if expert else 0
             owned += count / replicas  # the distributed optimizer divides its state among replicas
@@ -95,7 +108,7 @@ def _stage_memory(config: Config, architecture: Architecture, ranks: int, stage:
     state = 8 if width == 4 else 12  # Adam's two moments and, in half precision, a master weight
     if config.optimizer.offload:
         state = 0
-    copies = weights * (bool(config.algorithm.kl_coef) + config.sync.delta)
+    copies = weights * (_has_reference_copy(config) + config.sync.delta)
     layers = _stage_layers(parallel, architecture, stage)
     passes = activation_bytes(config, architecture, stage, width)
     activations = passes + _batch_bytes(config, architecture, ranks, layers)
@@ -107,6 +120,10 @@ def _stage_memory(config: Config, architecture: Architecture, ranks: int, stage:
     largest_buffer = width * max(trained_experts, trained - trained_experts)
     startup = max(largest_buffer - state * owned - passes, 0)
     return RankMemory(*map(round, (weights, 4 * trained, state * owned, copies, activations, startup)))
+
+
+def _has_reference_copy(config: Config) -> bool:
+    return bool(config.algorithm.kl_coef) and not config.lora.rank
 
 
 def _stage_layers(parallel: ParallelConfig, architecture: Architecture, stage: int) -> set[int]:
@@ -149,7 +166,7 @@ def _workspace_bytes(config: Config, architecture: Architecture, layers: set[int
         angles = config.learner.max_tokens_per_microbatch * architecture.rope.dims * FLOAT32
         kept += (config.parallel.vpp or 1) * angles
     routers = len(layers.intersection(architecture.moe_layers))
-    models = 2 if config.algorithm.kl_coef else 1
+    models = 1 + _has_reference_copy(config)
     cublas = _CUBLAS_WORKSPACE * (5 if routers else 1)  # the experts' products run on four more streams
     return models * kept + cublas
 

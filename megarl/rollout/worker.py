@@ -157,7 +157,7 @@ class Worker:
         await asyncio.to_thread(write_dump, path, await self._fetch(groups))
 
     async def unfinished(self) -> dict[Draw, Reference[Samples]]:
-        """Copies of the partial rollouts, for a checkpoint. Call `drain` first, so that no token is missed."""
+        """Copies of the partial rollouts, for a checkpoint. Call `drain` first, or tokens are missed."""
         return {
             draw: self._store.put(copy.deepcopy(generations))
             for draw, generations in self._unfinished.items()

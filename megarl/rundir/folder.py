@@ -33,6 +33,7 @@ class RunFolder:
         self.logs = self.path / "logs"
         self.checkpoints = self.path / "checkpoints"
         self.hf = self.path / "hf"
+        self.adapter = self.path / "adapter"
         self.exported_step = self.path / ".exported"  # holds the step whose weights are in `hf`
         self.metrics = History(self.path / "metrics.jsonl")
         self.dropped = History(self.path / "dropped.jsonl")

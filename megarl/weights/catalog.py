@@ -45,6 +45,8 @@ def read_catalog(folder: Path, architecture: Architecture) -> Catalog:
     """Read a folder's headers. Raises unless it holds just the weights that `architecture` calls for."""
     if torch_dist.is_checkpoint(folder):
         catalog = Catalog(True, torch_dist.read_tensors(folder, _MODEL_KEYS))
+        if any(key.endswith(".lora_a") for key in catalog.tensors):
+            raise MegarlError(f"{folder} holds only a LoRA adapter, and is not a model; use its run's hf/")
     else:
         catalog = Catalog(False, safetensors.read_tensors(folder))
         head, embedding = architecture.names.head, architecture.names.embedding

@@ -26,7 +26,7 @@ from megarl.weights.inventory import Inventory
 from megarl.weights.plan import buckets, split
 from megarl.weights.stored import StoredWeights
 
-_WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+_WEIGHT_FILE = re.compile(r"(adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 
 def export_model(
@@ -49,7 +49,7 @@ def export_model(
     carries = architecture.mtp_layers or architecture.carried
     stored = StoredWeights(source, architecture) if carries else None
     FolderWriter(ranks, inventory, bucket_bytes, untrained=stored).write(source, draft, shards, durable=True)
-    _write_on_rank0(ranks, dest, lambda: _replace(dest, draft))
+    write_on_rank0(ranks, dest, lambda: replace_folder(dest, draft))
 
 
 class FolderWriter:
@@ -99,7 +99,7 @@ class FolderWriter:
         If any rank fails, all raise and the folder is removed.
         """
         ranks = self._ranks
-        _write_on_rank0(ranks, folder, lambda: self._begin(source, folder))
+        write_on_rank0(ranks, folder, lambda: self._begin(source, folder))
         gathered = itertools.chain.from_iterable(self._gather.run(shards))
         problem = _problem_of(lambda: self._write_files(folder, gathered, durable), folder)
         for _ in gathered:  # the other ranks still need this one's boxes, even if it has failed
@@ -144,7 +144,7 @@ class FolderWriter:
         return box.numel * ITEMSIZE[self._inventory.tensors[box.name].dtype]
 
 
-def _write_on_rank0(ranks: Peers, folder: Path, action: Callable[[], None]) -> None:
+def write_on_rank0(ranks: Peers, folder: Path, action: Callable[[], None]) -> None:
     """Run `action` on rank 0, and raise on every rank if it fails."""
     ranks.raise_any(_problem_of(action, folder) if ranks.is_rank0 else None)
 
@@ -158,7 +158,7 @@ def _problem_of(action: Callable[[], None], folder: Path) -> str | None:
     return None
 
 
-def _replace(dest: Path, draft: Path) -> None:
+def replace_folder(dest: Path, draft: Path) -> None:
     """Move `draft` to `dest` by renames alone, so that a kill at any moment leaves a whole model."""
     earlier = dest.with_name(f"{dest.name}.earlier")
     if dest.exists():

@@ -40,6 +40,8 @@ FAMILY = Family(
     ),
     recipes={
         "qwen3-30b-a3b": Recipe(30.5, _PUBLISHED | _SMALL),
+        "qwen3-30b-a3b-one-node": Recipe(30.5, _PUBLISHED | _SMALL),
+        "qwen3-30b-a3b-lora": Recipe(30.5, _PUBLISHED | _SMALL),
         "qwen3-235b-a22b": Recipe(235, _PUBLISHED | _LARGE),
     },
 )

@@ -39,6 +39,12 @@ def test_every_shipped_config_has_a_plan_that_fits(name, tmp_path, moe_model):
         assert weights == sum(tensor.numel() for tensor in distinct.values())
 
 
+def test_one_node_also_fits_with_an_offloaded_optimizer_and_one_large_server(tmp_path, moe_model):
+    name, changes = "qwen3-30b-a3b-one-node", ["optimizer.offload=true", "rollout.servers={count: 1, tp: 8}"]
+    plan, job = make_plan(name, recipe_overrides(name, tmp_path, moe_model) + changes)
+    assert (plan.errors, job.ranks, set(plan.phase_bytes)) == ([], 8, {"generate", "train", "sync"})
+
+
 def test_server_nodes_that_are_started_by_hand_need_no_slurm_section(tmp_path, moe_model):
     plan, _ = make_plan(str(write_job(tmp_path, moe_model)), ["cluster.server_nodes=1"])
     assert (plan.errors, plan.placement.server_nodes) == ([], 1)
@@ -76,7 +82,7 @@ def test_a_checkpoints_planned_size_is_that_of_a_stored_ones_tensors():
     entries = FileSystemReader(stored / "run/checkpoints/step_000002").read_metadata().state_dict_metadata
     tensors = [entry for entry in entries.values() if hasattr(entry, "size")]
     size = sum(math.prod(entry.size) * entry.properties.dtype.itemsize for entry in tensors)
-    assert checkpoint_bytes(read_architecture(stored / "model"), "float32", freeze=[]) == size
+    assert checkpoint_bytes(make_config(""), read_architecture(stored / "model")) == size
 
 
 @pytest.mark.engines

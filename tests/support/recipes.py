@@ -27,11 +27,8 @@ def recipe_overrides(name, folder, moe_model):
         '{"prompt": "1+1=", "label": "2"}\n{"prompt": "2+2=", "label": "4"}\n'
     )
     model = write_shapes(name, folder / "model") if name in SHAPES else moe_model
-    # The small model has fewer layers, and no chat template.
-    small = ["learner.freeze=[model.embed_tokens.*,model.layers.0.*]", "data.system_prompt=null"]
     return [
         f"model.path={model}",
         f"data.train={folder}/train.jsonl",
         "data.eval=null",
-        *small * (name == "granite"),
     ]

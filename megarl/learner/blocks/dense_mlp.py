@@ -19,4 +19,6 @@ class DenseMLPBuilder(BlockBuilder[DenseMLP]):
 
     def spec(self, parts: LayerParts) -> ModuleSpec:
         keys = {"pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"}
-        return parts.mlp_layer(parts.norm_before, get_mlp_module_spec_for_backend(parts.provider), keys)
+        mlp = get_mlp_module_spec_for_backend(parts.provider)
+        mlp.keywords["submodules"].linear_fc1 = parts.column_after_norm
+        return parts.mlp_layer(parts.norm_before, mlp, keys)

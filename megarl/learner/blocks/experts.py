@@ -52,5 +52,5 @@ class ExpertsBuilder(BlockBuilder[Experts]):
         return parts.mlp_layer(parts.norm, moe, {})
 
     def own_experts(self) -> Any:
-        """What builds the experts' module in place of Megatron's, or None."""
-        return None if self.uses_engine else GroupedExperts
+        """What builds the experts' module in place of Megatron's, or None. LoRA's adapters need ours."""
+        return None if self.uses_engine and not self.config.lora.rank else GroupedExperts

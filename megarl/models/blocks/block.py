@@ -5,6 +5,7 @@ How Megatron builds a kind is in `megarl/learner/blocks/`, since nothing here ma
 """
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -54,6 +55,12 @@ class Block(ABC):
     def is_trained(self, key: str) -> bool:
         """Whether a tensor can have a gradient at all."""
         return True
+
+    def takes_adapter(self, key: str) -> bool:
+        """Whether a tensor can be a target of LoRA: the weight of a linear layer that is called as one."""
+        return self.is_trained(key) and bool(
+            re.search(r"\.(linear_\w+|in_proj|out_proj)\.weight(\.\w+)?$", key)
+        )
 
     @abstractmethod
     def learner_problems(self, parallel: ParallelConfig) -> Iterator[str]:

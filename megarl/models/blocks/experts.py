@@ -104,7 +104,7 @@ class Experts(Block):
         balance = 2 * scores if config.algorithm.aux_loss_coef else 0
         kept = 2 * hidden + scores + balance + shared + received + 3 * inner
         backward = 2 * inner + hidden
-        if config.learner.backend == "torch":
+        if config.learner.backend == "torch" or config.lora.rank:
             # It keeps each step of the activation, and forms all its experts' weight gradients at once.
             kept += 2 * inner
             matrices = self.count / ep * 2 * self.width / etp * sizes.hidden_size * sizes.width

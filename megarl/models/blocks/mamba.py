@@ -50,6 +50,11 @@ class Mamba(Block):
         }
         return {f"mixer.{key}": layout for key, layout in tensors.items()}
 
+    def takes_adapter(self, key: str) -> bool:
+        return (
+            super().takes_adapter(key) and "out_proj" not in key
+        )  # PEFT refuses it: a fused kernel skips it
+
     def learner_problems(self, parallel: ParallelConfig) -> Iterator[str]:
         # A recurrence needs whole sequences, so context-parallel ranks divide the heads instead.
         if self.groups % (ranks := parallel.tp * parallel.cp):

@@ -51,6 +51,9 @@ class SparseAttention(LatentAttention):
     def is_trained(self, key: str) -> bool:
         return ".indexer." not in key
 
+    def takes_adapter(self, key: str) -> bool:
+        return super().takes_adapter(key) and "linear_kv_up_proj" not in key  # Megatron only reads its weight
+
     def learner_pieces(self, key: str, parallel: ParallelConfig, backend: str) -> int:
         return 1 if ".indexer." in key else super().learner_pieces(key, parallel, backend)
 

@@ -36,7 +36,9 @@ def read(hf_config: HFConfig) -> Architecture:
         **hf_config.common() | {"norm_eps": hf_config.number("layer_norm_epsilon", 1e-5)},
         rope=None,
         layers=tuple((blocks[symbol],) for symbol in pattern),
-        names=ModelNames("backbone.", "backbone.embeddings.weight", "backbone.norm_f.weight"),
+        names=ModelNames(
+            "backbone.", "backbone.embeddings.weight", "backbone.norm_f.weight", loaded_root="model."
+        ),
         carried=("mtp.*",),
         serving=recurrent_serving((blocks[symbol] for symbol in pattern), config=served),
         replies=ReplyFormat("qwen3_coder"),

@@ -18,6 +18,7 @@ from megarl.weights.sync.link import LinkError, host_store
 from megarl.weights.sync.messages import SyncMessage, decode, encode
 from megarl.weights.sync.outcome import SyncTarget
 from megarl.weights.sync.protocol import (
+    PARTIAL_PROTOCOL,
     PROTOCOLS,
     TENSORS_KEY,
     ReceiverCommand,
@@ -51,7 +52,7 @@ class Commander:
         commands: list[ReceiverCommand] = [
             TraceCommand(
                 action="trace",
-                protocol=PROTOCOLS[sender.device.type],
+                protocol=PROTOCOLS[sender.device.type] if sender.changing is None else PARTIAL_PROTOCOL,
                 device=sender.device.type,
                 link=sender.link,
                 host=self.address[0],
@@ -77,10 +78,12 @@ class Commander:
             theirs = [message for message in messages if message.receiver == receiver]
             self._store.set(schedule_key(receiver), encode(theirs))
 
-    def update(self, version: int, base: int | None, number: int) -> None:
+    def update(self, version: int, base: int | None, number: int, partial: bool) -> None:
         """Have the server receive its `number`-th update in the session that is open, and close that."""
         commands: list[ReceiverCommand] = [
-            UpdateCommand(action="update", version=version, base=base, number=number, rank=rank)
+            UpdateCommand(
+                action="update", version=version, base=base, number=number, partial=partial, rank=rank
+            )
             for rank in self._receivers
         ]
         try:

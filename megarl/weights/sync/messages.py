@@ -18,7 +18,7 @@ class SyncMessage(NamedTuple):
     of the fields is both that sort key and part of the sync protocol.
     """
 
-    round: int  # counts the messages from this sender to this receiver
+    round: int  # counts the messages from this sender to this receiver; below 0 if its tensors never change
     shift: int  # receiver - sender, modulo the receivers, so that senders start at different receivers
     sender: int
     receiver: int
@@ -38,30 +38,37 @@ def plan_messages(
     sender: int,
     needs: Sequence[Mapping[int, Box]],
     limit: int,
+    changing: Container[str] | None = None,
 ) -> list[SyncMessage]:
     """Plan one sender's messages to one server, each of at most `limit` bytes.
 
     `needs` has each receiver's boxes by index. It may leave out tensors of which this sender holds no part.
+    If only the tensors in `changing` are trained, the others get messages of their own.
     """
     messages = []
     for receiver, boxes in enumerate(needs):
-        mine: dict[str, list[tuple[Piece, int]]] = defaultdict(list)
+        mine: dict[tuple[bool, str], list[tuple[Piece, int]]] = defaultdict(list)
         for target, box in boxes.items():
-            dtype = tensors[box.name].dtype
+            dtype, changes = tensors[box.name].dtype, changing is None or box.name in changing
             pieces = planner.pieces(box, limit // ITEMSIZE[dtype])
-            mine[dtype] += ((piece, target) for piece in pieces if piece.holder == sender)
+            mine[changes, dtype] += ((piece, target) for piece in pieces if piece.holder == sender)
         groups = [
-            (dtype, group)
-            for dtype, items in mine.items()
+            (changes, dtype, group)
+            for (changes, dtype), items in sorted(mine.items(), key=lambda each: each[0][0])
             for group in buckets(items, lambda item: item[0].box.numel, limit // ITEMSIZE[dtype])
         ]
-        shift = (receiver - sender) % len(needs)
-        for number, (dtype, group) in enumerate(groups):
+        shift, fixed = (receiver - sender) % len(needs), sum(not changes for changes, *_ in groups)
+        for number, (_, dtype, group) in enumerate(groups, start=-fixed):
             parts = [piece.box for piece, _ in group]
             sources = [piece.source for piece, _ in group]
             targets = [target for _, target in group]
             messages.append(SyncMessage(number, shift, sender, receiver, dtype, parts, sources, targets))
     return sorted(messages)
+
+
+def due(messages: list[SyncMessage], partial: bool) -> list[SyncMessage]:
+    """The messages of one update. A `partial` one leaves out what the server has had, and never changes."""
+    return [message for message in messages if message.round >= 0 or not partial]
 
 
 def encode(value: object) -> bytes:

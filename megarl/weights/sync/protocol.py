@@ -12,6 +12,7 @@ from megarl.models.boxes import Box
 # The protocol's version, by the learner's device. 2 adds what GPUs need: a choice of link, the name of the
 # NCCL back end, and a first broadcast that proves the connection. CPUs go on with servers that know only 1.
 PROTOCOLS = {"cpu": 1, "cuda": 2}
+PARTIAL_PROTOCOL = 3  # adds updates that leave out frozen tensors, on either device; only LoRA asks for it
 
 
 class TraceCommand(TypedDict):
@@ -37,6 +38,7 @@ class UpdateCommand(TypedDict):
     version: int
     base: int | None  # the version that deltas build on; None: every message is dense
     number: int  # counts the updates since first contact, from 1
+    partial: NotRequired[bool]  # only the messages of round 0 and later come; since protocol 3
     rank: int
 
 

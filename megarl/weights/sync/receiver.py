@@ -21,8 +21,9 @@ from megarl.weights.flat import dtype_name
 from megarl.weights.formats.safetensors import TensorSpec
 from megarl.weights.plan import buckets
 from megarl.weights.sync.link import Link, LinkError, join_store, own_address_for
-from megarl.weights.sync.messages import SyncMessage, decode, decode_messages, encode
+from megarl.weights.sync.messages import SyncMessage, decode, decode_messages, due, encode
 from megarl.weights.sync.protocol import (
+    PARTIAL_PROTOCOL,
     PROTOCOLS,
     TENSORS_KEY,
     ErrorReply,
@@ -104,7 +105,7 @@ class _Receiver:
     def _describe(self, model: torch.nn.Module) -> TraceReply | RefusalReply:
         """Trace the model's loader, and report the boxes that it reads or why it cannot be synced."""
         device = next(model.parameters()).device.type
-        if self._setup["protocol"] != PROTOCOLS[self._setup.get("device", device)]:
+        if self._setup["protocol"] not in (PROTOCOLS[self._setup.get("device", device)], PARTIAL_PROTOCOL):
             return RefusalReply(refusal="it runs another release of megarl than the learner")
         parameters = dict(model.named_parameters())
         if narrow := [name for name, value in parameters.items() if value.itemsize == 1]:
@@ -150,7 +151,7 @@ class _Receiver:
             return [shard.part(box) for shard, box in zip(shards, message.boxes, strict=True)]
 
         with one_thread(), link.phase(deadline):
-            receipt = receive_all(link, self._messages, views)
+            receipt = receive_all(link, due(self._messages, command.get("partial", False)), views)
         if receipt.damaged:
             names = dict.fromkeys(box.name for message in receipt.damaged for box in message.boxes)
             cause = "" if command["base"] is None else "; had its weights changed since the last update?"

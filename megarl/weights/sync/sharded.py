@@ -35,7 +35,7 @@ from megarl.weights.plan import Planner
 from megarl.weights.sync.commander import Commander
 from megarl.weights.sync.link import Address, Link, LinkError, join_store
 from megarl.weights.sync.link_thread import LinkThreadStuck
-from megarl.weights.sync.messages import SyncMessage, decode_needs, plan_messages
+from megarl.weights.sync.messages import SyncMessage, decode_needs, due, plan_messages
 from megarl.weights.sync.outcome import Outcome, SyncTarget, healthy
 from megarl.weights.sync.protocol import arrived_key
 from megarl.weights.sync.transport import Sender
@@ -81,7 +81,7 @@ class ShardedTransport:
             needs = [decode_needs(data, held) for data in encoded]
             planner = Planner(sender.inventory.holdings, turn=len(self._streams))
             messages = plan_messages(
-                planner, sender.inventory.tensors, ranks.rank, needs, sender.bucket_bytes
+                planner, sender.inventory.tensors, ranks.rank, needs, sender.bucket_bytes, sender.changing
             )
             self._streams[endpoint] = _Stream(sender, address, len(needs), messages)
             by_rank = ranks.gather(messages)
@@ -119,7 +119,7 @@ class ShardedTransport:
 
         def command(server: SyncTarget) -> None:
             stream = self._streams[server.endpoint]
-            self._commanders[server.endpoint].update(version, stream.version, stream.updates)
+            self._commanders[server.endpoint].update(version, stream.version, stream.updates, stream.partial)
 
         wait_until_sent = self._sender.link_thread.start(lambda: self._send_buckets(streams, shards))
         self._sender.on_rank0(servers, command)
@@ -138,7 +138,7 @@ class ShardedTransport:
                 if link := stream.open(deadline):
                     phases.enter_context(link.phase(deadline))
                     base = None if stream.version is None else self._base
-                    deliveries.append(Delivery(link, stream.messages, base))
+                    deliveries.append(Delivery(link, due(stream.messages, stream.partial), base))
             send_all(deliveries, self._sender.ranks.size, shards)
 
     def _held_up(self, servers: list[SyncTarget]) -> list[SyncTarget]:
@@ -178,6 +178,11 @@ class _Stream:
         self._failure: str | None = None
         self.version: int | None = None  # what this link last delivered, if a delta may build on that
         self.updates = 0  # since first contact
+
+    @property
+    def partial(self) -> bool:
+        """Whether this update leaves out frozen tensors. A failed first update ends the stream."""
+        return self._sender.changing is not None and self.updates > 1
 
     def open(self, deadline: float) -> Link | None:
         """Wait until the server is ready to receive, and connect the first time. None if that fails."""

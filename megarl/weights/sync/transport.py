@@ -31,6 +31,9 @@ class Sender:
     source: Path  # the model's folder
     scratch: Path  # a folder that the servers can read
     link_thread: LinkThread
+    changing: frozenset[str] | None = (
+        None  # all that a server needs again once it has had the rest; None: all
+    )
 
     @property
     def link(self) -> LinkKind:

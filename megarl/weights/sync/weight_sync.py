@@ -37,6 +37,7 @@ class WeightSync:
     Building it and `sync_weights` are collective over the gloo `group`. `shards` gives the weights that
     this rank holds, `host` is the rank's address, `source` the model's folder, and `scratch` a folder
     that the servers can read. With `replays_routes`, a server that would spoil routing replay is refused.
+    If servers keep their weights and only some are trained, `changing` has those tensors' names.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class WeightSync:
         source: Path,
         scratch: Path,
         replays_routes: bool = False,
+        changing: frozenset[str] | None = None,
     ) -> None:
         self._config, self._shards, self._replays_routes = sync, shards, replays_routes
         self._ranks = Peers(group)
@@ -68,6 +70,7 @@ class WeightSync:
             source=source,
             scratch=scratch,
             link_thread=LinkThread(sync.timeout),
+            changing=changing,
         )
         self._transport = _TRANSPORTS[sync.transport](self._sender)
         self._verifier = None if self._transport.checks_arrival else ChecksumVerifier(self._sender)

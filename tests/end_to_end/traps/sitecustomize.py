@@ -1,7 +1,8 @@
-"""On PYTHONPATH, makes one real server fail at a chosen moment.
+"""On PYTHONPATH, makes one real server or learner rank fail at a chosen moment.
 
 A test writes "kill" or "hang", and "generating" or "syncing", into the file $MEGARL_TEST_TRAP. The
-first scheduler that is then in that state takes the file, and signals itself.
+first scheduler that is then in that state takes the file, and signals itself. With "learner-"
+before the phase, a learner rank does.
 """
 
 import contextlib
@@ -13,6 +14,11 @@ import time
 from pathlib import Path
 
 FUNCTIONS = {"generating": "run_batch", "syncing": "update_weights_from_tensor"}
+FUNCTIONS |= {
+    "learner-generating": "_next_batch",
+    "learner-training": "_add_gradients",
+    "learner-syncing": "sync_weights",
+}
 SIGNALS = {"kill": signal.SIGKILL, "hang": signal.SIGSTOP}
 
 
@@ -34,3 +40,5 @@ if "megarl.inference.preload" in sys.orig_argv and "megarl.processes.guardian" n
     os.register_at_fork(
         after_in_child=lambda: threading.Thread(target=watch, args=arguments, daemon=True).start()
     )
+elif any(word.endswith("megarl/train.py") for word in sys.orig_argv):
+    threading.Thread(target=watch, args=[Path(os.environ["MEGARL_TEST_TRAP"])], daemon=True).start()
