@@ -28,7 +28,7 @@ from typing import Protocol
 from megarl.checkpoint.manager import CheckpointManager
 from megarl.checkpoint.timers import Timer
 from megarl.cluster.peers import Peers
-from megarl.cluster.turns import Turns
+from megarl.cluster.turns import GpuTurns
 from megarl.errors import RolloutFailure
 from megarl.evaluation.metrics import Evaluation
 from megarl.monitor.monitor import Monitor
@@ -91,7 +91,7 @@ class Loop:
     learner: Trainer
     servers: Servers
     weight_sync: WeightSender
-    turns: Turns
+    turns: GpuTurns
     evaluator: Evaluator | None  # None if the run evaluates nothing
     export: Callable[[], None]  # writes the final model
 

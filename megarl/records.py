@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from megarl.per_token import PerToken
+
 type Metrics = dict[str, float]
 
 
@@ -34,6 +36,7 @@ class Trajectory:
     advantage: float = 0.0
     # Index within its episode. An episode that forks has several sequences, listed together from 0.
     branch: int = 0
+    values: PerToken = field(default_factory=dict)  # further ones by name, each [n]
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,7 @@ class Microbatch:
     # [T], the row that computes each position, or None without prefix sharing. Rows are numbered as they
     # first occur, which is depth-first order of the sequences' prefix tree. All pipeline stages get the same.
     rows: NDArray[np.int32] | None = None
+    values: PerToken = field(default_factory=dict)  # each [T], about the target
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pytest
 
 from megarl.checkpoint.manager import CheckpointManager, ResumePoint
 from megarl.checkpoint.timers import Timer
-from megarl.cluster.turns import Turns
+from megarl.cluster.turns import GpuTurns
 from megarl.config.section import Every
 from megarl.errors import MegarlError, RolloutFailure
 from megarl.evaluation.metrics import Evaluation
@@ -49,7 +49,7 @@ class Roles:
             learner=self,
             servers=self,
             weight_sync=self,
-            turns=Turns(
+            turns=GpuTurns(
                 self.occupant("learner"), self.occupant("servers"), lambda: None, colocated=colocated
             ),
             evaluator=self if evaluates else None,

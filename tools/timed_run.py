@@ -23,7 +23,7 @@ def train(job: str, overrides: list[str]) -> tuple[list[Step], list[Any]]:
         if process.returncode:
             sys.exit(process.returncode)
         lines = _read(Path(folder, "metrics.jsonl"))
-        samples = [sample for path in Path(folder).glob("samples/*.jsonl") for sample in _read(path)]
+        samples = [sample for path in sorted(Path(folder).glob("samples/*.jsonl")) for sample in _read(path)]
     for line, before, after in zip(lines, shown[:-1], shown[1:], strict=True):
         line["wall"] = after - before
     return lines, samples

@@ -19,7 +19,10 @@ from megarl.errors import MegarlError
 def agent_problems(config: Config, files: Sequence[PromptFile]) -> Iterator[str]:
     """Yield a message for each fault in the agent's settings, or if nothing would give a reward."""
     agent, sandbox = config.agent, config.agent.sandbox
-    if not config.reward.function and not agent.function and not sandbox.judge:
+    needs_none = (
+        config.sft or config.teacher.pools or config.rollout.function or agent.function or sandbox.judge
+    )
+    if not config.reward.function and not needs_none:
         yield "reward.function is required" + (", or agent.sandbox.judge" if sandbox.command else "")
     if agent.enabled and config.algorithm.overlong.tokens:
         yield "algorithm.overlong is for single responses; put a penalty on length into the agent's reward"

@@ -43,7 +43,17 @@ def rloo(rewards: Scores) -> Scores:
     return dr_grpo(rewards) * len(rewards) / max(len(rewards) - 1, 1)
 
 
-ADVANTAGES: dict[str, Callable[[Scores], Scores]] = {"grpo": grpo, "dr_grpo": dr_grpo, "rloo": rloo}
+def none(rewards: Scores) -> Scores:
+    """No advantage: the reward is only watched, as when a teacher gives all the signal."""
+    return np.zeros_like(rewards)
+
+
+ADVANTAGES: dict[str, Callable[[Scores], Scores]] = {
+    "grpo": grpo,
+    "dr_grpo": dr_grpo,
+    "rloo": rloo,
+    "none": none,
+}
 
 
 def overlong_penalty(lengths: Scores, overlong: OverlongConfig, max_new_tokens: int) -> Scores:

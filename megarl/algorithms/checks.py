@@ -18,6 +18,8 @@ def algorithm_problems(algorithm: AlgorithmConfig) -> list[str]:
         problems.append(f"algorithm.dual_clip has no meaning with algorithm.loss: {algorithm.loss}")
     if algorithm.importance.mode != "none" and algorithm.proximal != "learner":
         problems.append("algorithm.importance.mode needs algorithm.proximal: learner, or every weight is 1")
+    if algorithm.loss == "sft" and algorithm.proximal == "learner":
+        problems.append("algorithm.proximal: learner has no meaning with algorithm.loss: sft")
     if algorithm.importance.low >= algorithm.importance.high:
         problems.append("algorithm.importance.low must be below algorithm.importance.high")
     return problems

@@ -6,8 +6,8 @@ preflight can read `LOSSES` without importing torch.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from megarl.config.learner import AlgorithmConfig
@@ -21,21 +21,26 @@ if TYPE_CHECKING:
 class Tokens:
     """What a loss is given: R sampled tokens, which may be any part of a micro-batch.
 
-    Each tensor is float32 [R], and only `logprob` and `entropy` have a gradient.
+    Each tensor is float32 [R], and only `logprob`, `full_logprob` and `entropy` have a gradient.
     """
 
-    logprob: Tensor  # under the weights being trained
-    entropy: Tensor  # of the whole distribution that `logprob` is taken from
+    logprob: Tensor  # under the weights being trained; with top-k or top-p, among the kept tokens
+    entropy: Tensor  # over the whole vocabulary
     proximal: Tensor  # logprob under the proximal policy, which PPO's ratio is taken against
     rollout: Tensor  # logprob under the behaviour policy: the server that sampled the token
     reference: Tensor | None  # logprob under the reference model; None unless `kl_coef` is set
     advantage: Tensor
     # Gives each token the mean over its sequence, without a gradient. For `sequence_level` losses only.
     sequence_mean: Callable[[Tensor], Tensor]
+    full_logprob: Tensor | None = None  # with top-k or top-p, `logprob` over the whole vocabulary
+    # Further values by name, such as `teacher_logprob`. One that a token lacks is NaN.
+    values: Mapping[str, Tensor] = field(default_factory=dict)
 
 
-# Returns the losses [R], and which tokens were clipped [R].
-type PolicyLoss = Callable[[Tokens, AlgorithmConfig], tuple[Tensor, Tensor]]
+# Returns the losses [R], which tokens were clipped [R], and perhaps named values [R] to log the means of.
+type PolicyLoss = Callable[
+    [Tokens, AlgorithmConfig], tuple[Tensor, Tensor] | tuple[Tensor, Tensor, Mapping[str, Tensor]]
+]
 
 
 def sequence_level[F: PolicyLoss](loss: F) -> F:
@@ -104,7 +109,12 @@ def cispo(tokens: Tokens, algorithm: AlgorithmConfig) -> tuple[Tensor, Tensor]:
     return -weight * tokens.advantage * tokens.logprob, weight != ratio
 
 
-LOSSES: dict[str, PolicyLoss] = {"grpo": grpo, "gspo": gspo, "cispo": cispo}
+def sft(tokens: Tokens, algorithm: AlgorithmConfig) -> tuple[Tensor, Tensor]:
+    """Supervised fine-tuning's loss: the cross-entropy of given tokens."""
+    return -tokens.logprob, tokens.logprob.new_zeros(len(tokens.logprob)).bool()
+
+
+LOSSES: dict[str, PolicyLoss] = {"grpo": grpo, "gspo": gspo, "cispo": cispo, "sft": sft}
 
 
 def policy_loss(algorithm: AlgorithmConfig) -> PolicyLoss:

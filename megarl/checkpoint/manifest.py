@@ -14,7 +14,7 @@ from megarl.data.dataset import training_prompts
 from megarl.errors import MegarlError
 from megarl.rundir.naming import check_format
 
-FORMAT = 1
+FORMAT = 2  # 2 adds LoRA's factors, and per-token values in the samples
 RUN_STATE = "run"  # the subfolder for all but the learner's state
 _FILE = "checkpoint.json"
 _SAMPLED_BYTES = 1 << 16  # of each weight file, for the model's digest
@@ -23,7 +23,7 @@ _SAMPLED_BYTES = 1 << 16  # of each weight file, for the model's digest
 _SAMPLING_KEYS = (
     *("rollout.prompts_per_step", "rollout.group_size", "rollout.max_staleness", "rollout.replay_routes"),
     *("rollout.max_new_tokens", "rollout.temperature", "learner.max_tokens_per_microbatch"),
-    *("rollout.top_p", "rollout.top_k"),
+    *("rollout.top_p", "rollout.top_k", "rollout.stop", "rollout.function", "sft"),
     *("data.label_key", "data.system_prompt", "data.prompt_template", "data.chat_template_args"),
     *("data.apply_chat_template", "data.tools_key"),
     *("reward.function", "reward.by_source", "reward.failure_score"),
@@ -60,6 +60,7 @@ class Manifest:
             "run.seed": config.run.seed,
         }
         sampling = {key: operator.attrgetter(key)(config) for key in _SAMPLING_KEYS}
+        sampling["teacher"] = [[each.path, bool(each.urls)] for each in config.teacher.pools.values()]
         if config.agent.enabled:
             sampling[_AGENT_CODE] = agent_digest(config.agent, config.reward)
         return cls(0, identity, sampling)

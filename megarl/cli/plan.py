@@ -27,15 +27,19 @@ def show_plan(plan: Plan, job: Job) -> None:
     started = (
         f"{servers.count} of tp {servers.tp}, ep {servers.ep}" if not servers.urls else "started elsewhere"
     )
-    console.print(f"Servers    {started}; {_size(plan.server_weight_bytes)} of weights on each rank")
+    if config.generates:
+        console.print(f"Servers    {started}; {_size(plan.server_weight_bytes)} of weights on each rank")
+        console.print(f"Sync       {_size(plan.sync_bytes)} each time ({config.sync.transport}, if dense)")
+    for name, size in plan.teacher_weight_bytes.items():
+        own = config.own_servers[name]
+        console.print(f"{name.title():10} {own.count} of tp {own.tp}; {_size(size)} of weights on each rank")
     console.print(f"Placement  {_placement(plan, job)}")
-    console.print(f"Sync       {_size(plan.sync_bytes)} after each step ({config.sync.transport}, if dense)")
     if plan.placement:
         console.print(f"Host       up to {_size(plan.host_bytes)} of tensors in a node's memory")
     # A new checkpoint is complete before the oldest is removed.
     on_disk = _size(plan.checkpoint_bytes * (config.checkpoint.keep + 1))
     console.print(f"Checkpoint {_size(plan.checkpoint_bytes)}; up to {on_disk} on disk")
-    if plan.mean_length:
+    if plan.mean_length and not config.sft:
         at = f"at a mean length of {plan.mean_length:,}"
         holds = f"a server holds {plan.server_tokens:,} tokens; " if not servers.urls else ""
         console.print(f"KV cache   {holds}a step needs {plan.step_tokens:,} on each server, {at}")
@@ -70,7 +74,7 @@ def _placement(plan: Plan, job: Job) -> str:
         return "none fits"
     unit = "GPUs" if job.config.run.device == "cuda" else "ranks"
     learner = f"learner on {place.learner_nodes} node(s), {place.ranks_per_node} {unit} each"
-    if job.config.rollout.servers.urls:
+    if not job.config.own_servers:
         return learner
     if job.config.cluster.colocate:
         return f"{learner}; servers take turns with it"

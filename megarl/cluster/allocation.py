@@ -1,11 +1,11 @@
 """How nodes, and the GPUs of each node, are divided between the learner and the servers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from megarl.config.rollout import ServersConfig
-from megarl.config.schema import Config
+from megarl.config.schema import POLICY_POOL, Config
 from megarl.errors import ConfigError
 
 
@@ -37,8 +37,8 @@ class Allocation:
 
 def allocate(config: Config, ranks: int) -> Allocation:
     """Divide `slurm.nodes` nodes between a learner of so many ranks and the servers, or say why not."""
-    slurm, servers = config.slurm, config.rollout.servers
-    cuda, elsewhere = config.run.device == "cuda", bool(servers.urls or config.cluster.ray_address)
+    slurm, servers = config.slurm, config.own_servers
+    cuda, elsewhere = config.run.device == "cuda", bool(not servers or config.cluster.ray_address)
     if elsewhere:
         nodes = slurm.nodes
     elif config.cluster.server_nodes:
@@ -86,7 +86,22 @@ def _fewest_nodes(config: Config, ranks: int) -> int:
     return math.ceil(ranks / config.slurm.gpus_per_node) if config.run.device == "cuda" else 1
 
 
-def room_problem(servers: ServersConfig, free: list[int]) -> str | None:
+def room_problem(pools: Mapping[str, ServersConfig], free: list[int]) -> str | None:
+    """Why these pools of servers do not fit nodes with so many `free` GPUs, or None if they do."""
+    for name, servers in pools.items():
+        if problem := _pool_problem(servers, free):
+            return (
+                problem
+                if name == POLICY_POOL
+                else f"for the {name}, {problem.replace('rollout.', 'teacher.')}"
+            )
+        for _ in range(servers.count):  # each takes its GPUs from the emptiest nodes
+            share = servers.tp // servers.nodes
+            free = [n - share * (place < servers.nodes) for place, n in enumerate(sorted(free, reverse=True))]
+    return None
+
+
+def _pool_problem(servers: ServersConfig, free: list[int]) -> str | None:
     """Say why the servers do not fit on nodes with so many `free` GPUs each, or None if they do."""
     places = [count // (servers.tp // servers.nodes) for count in free]
     # A server that spans nodes has one part on each, so a node takes at most one part of each server.

@@ -64,7 +64,7 @@ def server_packages(device: str) -> list[Package]:
 def needed_packages(config: Config) -> dict[Package, str]:
     """The optional packages that this job needs on the learner's machine, each with what asks for it."""
     needed: dict[Package, str] = {}
-    if not config.rollout.servers.urls and not config.cluster.ray_address:  # or they run elsewhere
+    if config.own_servers and not config.cluster.ray_address:  # or they run elsewhere
         needed |= dict.fromkeys(server_packages(config.run.device), f"a server on {config.run.device}")
     if config.learner.backend == "transformer_engine":
         needed[TRANSFORMER_ENGINE] = "learner.backend: transformer_engine"

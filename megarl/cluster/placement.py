@@ -13,6 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from megarl.cluster.allocation import room_problem
 from megarl.cluster.raylet import SERVER_NODE
+from megarl.config.rollout import ServersConfig
 from megarl.config.schema import Config
 from megarl.errors import MegarlError
 
@@ -21,7 +22,7 @@ from megarl.errors import MegarlError
 class Places:
     """Where each actor goes, as the options to start it with."""
 
-    servers: list[list[dict[str, Any]]]  # [server][its nodes], for the supervisors
+    servers: dict[str, list[list[dict[str, Any]]]]  # by pool, [server][its nodes], for the supervisors
     # [learner node], for the controller and the workers, which must survive the loss of a server's node.
     beside_learner: list[dict[str, Any]]
 
@@ -31,12 +32,12 @@ def find_places(config: Config, learner_nodes: list[str]) -> Places:
     beside = [
         {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)} for node in learner_nodes
     ]
-    if config.rollout.servers.urls:
-        return Places([], beside)
+    if not config.own_servers:
+        return Places({}, beside)
     if config.cluster.ray_address and config.run.device == "cuda":
         _check_not_shared(learner_nodes)
     _check_room(config, len(learner_nodes))
-    return Places(_server_places(config), beside)
+    return Places({pool: _server_places(config, each) for pool, each in config.own_servers.items()}, beside)
 
 
 def _check_not_shared(learner_nodes: list[str]) -> None:
@@ -50,9 +51,8 @@ def _check_not_shared(learner_nodes: list[str]) -> None:
             )
 
 
-def _server_places(config: Config) -> list[list[dict[str, Any]]]:
+def _server_places(config: Config, servers: ServersConfig) -> list[list[dict[str, Any]]]:
     """Options for each server's supervisors. A server that spans nodes gets a placement group."""
-    servers = config.rollout.servers
     gpus = servers.gpus_on_a_node(config.run.device)
     # A sliver of this resource keeps a supervisor to the nodes that are meant for servers.
     resources = {} if config.cluster.ray_address else {SERVER_NODE: 0.001}
@@ -74,7 +74,7 @@ def _server_places(config: Config) -> list[list[dict[str, Any]]]:
 
 def _check_room(config: Config, learner_nodes: int) -> None:
     """Wait for the server nodes to join, and raise if the servers do not fit. Ray would wait for ever."""
-    servers, cluster = config.rollout.servers, config.cluster
+    pools, cluster = config.own_servers, config.cluster
     deadline = time.monotonic() + cluster.timeout
     while not cluster.ray_address and (joined := len(live_nodes()) - learner_nodes) < cluster.server_nodes:
         if time.monotonic() > deadline:
@@ -85,18 +85,21 @@ def _check_room(config: Config, learner_nodes: int) -> None:
         node["Resources"] for node in live_nodes() if SERVER_NODE in node["Resources"] or cluster.ray_address
     ]
     if config.run.device == "cuda" and (
-        problem := room_problem(servers, [int(n.get("GPU", 0)) for n in nodes])
+        problem := room_problem(pools, [int(n.get("GPU", 0)) for n in nodes])
     ):
         raise MegarlError(problem)
-    if len(nodes) < servers.nodes:
-        raise MegarlError(f"each rollout server needs {servers.nodes} nodes, but servers have {len(nodes)}")
+    if len(nodes) < (needed := max(servers.nodes for servers in pools.values())):
+        raise MegarlError(f"each rollout server needs {needed} nodes, but servers have {len(nodes)}")
 
 
 def cpu_threads(config: Config, learners: int) -> tuple[int, int]:
     """The threads of each learner rank and of each server rank, on a machine with so many learner ranks."""
     if config.cluster.threads:
         return config.cluster.threads, config.cluster.threads
-    cores, servers = len(os.sched_getaffinity(0)), config.rollout.servers.count * config.rollout.servers.tp
+    cores, servers = (
+        len(os.sched_getaffinity(0)),
+        max(sum(each.count * each.tp for each in config.own_servers.values()), 1),
+    )
     if config.rollout.max_staleness and not config.cluster.server_nodes:  # they compute at the same time
         learners = servers = learners + servers
     return max(1, cores // learners), max(1, cores // servers)

@@ -23,7 +23,7 @@ class Occupant(Protocol):
         """Free or allocate GPU memory, so as to hold just this much."""
 
 
-class Turns:
+class GpuTurns:
     """Hands the GPUs from one role to the other. Unless they are `colocated`, every method does nothing.
 
     At first the learner has them, and no server has started. All ranks call each method together.

@@ -58,6 +58,8 @@ class DataConfig(Section):
     """The column that names a row in logs. With null, rows are named by their numbers."""
     tools_key: str | None = "tools"
     """The column of tool schemas that the chat template shows to the model. With null there is none."""
+    answered: bool = False
+    """Messages may end with the assistant's, which is taken off as the answer. Always true for `sft`."""
     apply_chat_template: bool = True
     """With false, a prompt's text is given to the model as it is, for prompts that are templated already."""
     system_prompt: str | None = None
@@ -111,7 +113,7 @@ class RewardConfig(Section):
 
     function: Rewards | None
     """`math`, `code`, `pkg.module:fn`, `file.py:fn` or a URL; or a weighted sum, as `{function: weight}`.
-    An agent that gives its own reward needs none."""
+    SFT, distillation, and an agent or a rollout function that gives its own reward need none."""
     by_source: dict[str, Rewards] = {}
     """What takes the place of `function` for the rows of each `data_source`."""
     timeout: PositiveFloat = 60.0

@@ -148,9 +148,9 @@ class AlgorithmConfig(Section):
     """`algorithm`: advantages and the loss. A user's own loss is given this section."""
 
     loss: str = "grpo"
-    """The policy loss: `grpo`, `gspo`, `cispo`, `pkg.module:fn` or `file.py:fn`."""
+    """The policy loss: `grpo`, `gspo`, `cispo`, `sft`, `pkg.module:fn` or `file.py:fn`."""
     advantage: str = "grpo"
-    """The advantage estimator: `grpo`, `dr_grpo`, `rloo`, `pkg.module:fn` or `file.py:fn`."""
+    """The advantage estimator: `grpo`, `dr_grpo`, `rloo`, `none`, `pkg.module:fn` or `file.py:fn`."""
     aggregation: Aggregation = "token-mean"
     """How token losses add up to an update's loss."""
     clip: PositiveFloat = 0.2
@@ -166,6 +166,8 @@ class AlgorithmConfig(Section):
     """Weight of the entropy bonus."""
     kl_coef: NonNegativeFloat = 0.0
     """Weight of the KL divergence from the model at `model.path`. Without LoRA that takes a copy."""
+    distill_coef: NonNegativeFloat = 0.0
+    """Each token's advantage gains this times the teacher's logprob less the rollout's."""
     aux_loss_coef: NonNegativeFloat = 0.0
     """Weight of the routers' load-balancing loss."""
     overlong: OverlongConfig = OverlongConfig()

@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
+from megarl.config.rollout import TopK, TopP
 from megarl.config.section import Every, Section
 
 
@@ -29,6 +30,10 @@ class EvalConfig(Section):
     """Responses to each prompt: the k of avg@k, and the largest of pass@k."""
     temperature: NonNegativeFloat | None = None
     """The sampling temperature; null is greedy for one sample, and `rollout.temperature` for more."""
+    top_p: TopP = 1.0
+    """Sample from the likeliest tokens that hold this much probability. `rollout.top_p` does not apply."""
+    top_k: TopK = -1
+    """Sample from at most so many tokens; -1 is all."""
     max_new_tokens: PositiveInt | None = None
     """The longest response; null is `rollout.max_new_tokens`."""
     pass_score: float = 1.0

@@ -2,12 +2,28 @@
 
 from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from megarl.config.section import Section
 
 # The environment variables that hold the keys of the servers in `urls`.
 API_KEY_VARIABLE, ADMIN_KEY_VARIABLE = "MEGARL_SERVER_API_KEY", "MEGARL_SERVER_ADMIN_KEY"
+
+# SGLang returns the set that it sampled from only with a finite top-k, of at most this.
+LARGEST_TOP_K = 4096
+_TOP_K_FOR_TOP_P = 1024
+
+type Url = Annotated[str, Field(pattern=r"^https?://[\w.-]+(:\d{1,5})?(/\S*)?$")]
+
+
+def _off_or_positive(top_k: int) -> int:
+    if top_k != -1 and top_k < 1:
+        raise ValueError("should be -1, or at least 1")
+    return top_k
+
+
+TopK = Annotated[int, AfterValidator(_off_or_positive)]
+TopP = Annotated[float, Field(gt=0, le=1)]
 
 
 class FilterConfig(Section):
@@ -36,7 +52,7 @@ class ServersConfig(Section):
     """Expert parallelism among those ranks."""
     nodes: PositiveInt = 1
     """Nodes that each server's ranks are divided among."""
-    urls: list[Annotated[str, Field(pattern=r"^https?://[\w.-]+(:\d{1,5})?(/\S*)?$")]] = []
+    urls: list[Url] = []
     """Servers that were started elsewhere, to use in place of megarl's own."""
     args: dict[str, Any] = {}
     """Further SGLang flags, as `{mem_fraction_static: 0.8}`."""
@@ -68,10 +84,16 @@ class RolloutConfig(Section):
     """The longest response."""
     temperature: PositiveFloat = 1.0
     """The sampling temperature, which the learner's logprobs and entropy use too."""
-    top_p: float = 1.0
-    """Must be 1: with truncated sampling the learner's logprobs would not be the sampler's."""
-    top_k: int = -1
-    """Must be -1: with truncated sampling the learner's logprobs would not be the sampler's."""
+    top_p: TopP = 1.0
+    """Sample from the likeliest tokens that hold this much probability. Alone, it implies a top-k of 1024."""
+    top_k: TopK = -1
+    """Sample from at most so many tokens, up to 4096; -1 is all. The learner replays the kept set."""
+    stop: list[Annotated[str, Field(min_length=1)]] = []
+    """Strings that end a response, with the token that completes them."""
+    function: str | None = None
+    """Your own rollout, by import path: `async def run(episode, row)`."""
+    episode_timeout: PositiveFloat = 3600.0
+    """Seconds that one call of `function` may take, not counting its waits for a server."""
     max_staleness: NonNegativeInt = 1
     """The most policy versions by which a trained token may lag the learner. 0 is synchronous training."""
     fresh_every: PositiveInt | None = 50
@@ -87,3 +109,8 @@ class RolloutConfig(Section):
     buffer: str | None = None
     """Your own `Buffer` class, by import path."""
     servers: ServersConfig = ServersConfig()
+
+    @property
+    def kept_tokens(self) -> int:
+        """The top-k that training samples with, or -1 if it samples from the whole vocabulary."""
+        return _TOP_K_FOR_TOP_P if self.top_k == -1 and self.top_p < 1 else self.top_k

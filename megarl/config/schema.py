@@ -10,9 +10,12 @@ from megarl.config.data import DataConfig, RewardConfig
 from megarl.config.learner import AlgorithmConfig, LearnerConfig, ModelConfig, OptimizerConfig, ParallelConfig
 from megarl.config.lora import LoraConfig
 from megarl.config.monitor import EvalConfig, MonitorConfig
-from megarl.config.rollout import FilterConfig, RolloutConfig
+from megarl.config.rollout import FilterConfig, RolloutConfig, ServersConfig
 from megarl.config.section import Every, Section
 from megarl.config.sync import SyncConfig
+from megarl.config.teacher import TeacherConfig
+
+POLICY_POOL = "server"  # what the names of the policy's servers begin with
 
 
 class RunConfig(Section):
@@ -48,6 +51,7 @@ class Config(Section):
     reward: RewardConfig
     agent: AgentConfig = AgentConfig()
     rollout: RolloutConfig = RolloutConfig()
+    teacher: TeacherConfig = TeacherConfig()
     filter: FilterConfig = FilterConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     lora: LoraConfig = LoraConfig()
@@ -63,3 +67,27 @@ class Config(Section):
     cluster: ClusterConfig = ClusterConfig()
     resources: ResourcesConfig = ResourcesConfig()
     slurm: SlurmConfig = SlurmConfig()
+
+    @property
+    def sft(self) -> bool:
+        return self.algorithm.loss == "sft"
+
+    @property
+    def has_reward(self) -> bool:
+        """Whether anything scores the responses that are trained on."""
+        own = self.agent.enabled or self.rollout.function
+        return not self.sft and bool(own or self.reward.function or self.reward.by_source)
+
+    @property
+    def generates(self) -> bool:
+        """Whether the policy needs servers. SFT does only for an evaluation that has a reward."""
+        scores = self.reward.function or self.reward.by_source
+        return not self.sft or bool(scores and self.data.eval is not None and self.eval.in_run)
+
+    @property
+    def own_servers(self) -> dict[str, ServersConfig]:
+        """The servers that megarl starts, by the name of their pool: the policy's, and each teacher's."""
+        policy = (
+            {POLICY_POOL: self.rollout.servers} if self.generates and not self.rollout.servers.urls else {}
+        )
+        return policy | {name: each.servers for name, each in self.teacher.pools.items() if not each.urls}

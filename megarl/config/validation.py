@@ -16,6 +16,12 @@ from megarl.config.scalars import QUOTING_ADVICE
 from megarl.config.schema import Config
 from megarl.config.section import Section
 
+# SFT samples nothing. These override the file, so that one config can serve SFT and the RL that follows it.
+_FIXED_BY_SFT: dict[str, dict[str, object]] = {
+    "data": {"answered": True},
+    "rollout": {"group_size": 1, "max_staleness": 0, "replay_routes": False, "top_p": 1.0, "top_k": -1},
+    "filter": {"equal_rewards": False, "retire_above": None},
+}
 _COLOCATED_DEFAULTS = (("rollout", "max_staleness", 0), ("sync", "link", "gloo"))
 
 
@@ -70,23 +76,34 @@ def _section_type(info: FieldInfo) -> type[Section] | None:
 
 
 def _with_defaults(values: dict[Any, Any]) -> dict[Any, Any]:
-    """A copy of the values with the defaults that depend on `run.device`, `agent` or colocation."""
+    """A copy of the values with the defaults that depend on other keys, such as `run.device`."""
     values = copy.deepcopy(values)
     for name, info in Config.model_fields.items():
         # So that a section left empty has its defaults, and a missing one names its required keys.
         if values.get(name) is None and (name in values or info.is_required()):
             values[name] = {}
-    if values.get("agent") and isinstance(values["reward"], dict):
+    sft = _given(values, "algorithm", "loss") == "sft"
+    needs_no_reward = (
+        sft or values.get("agent") or values.get("teacher") or _given(values, "rollout", "function")
+    )
+    if needs_no_reward and isinstance(values["reward"], dict):
         values["reward"].setdefault("function", None)
-    device = values["run"].get("device") if isinstance(values["run"], dict) else None
+    for name, fixed in _FIXED_BY_SFT.items() if sft else ():
+        if isinstance(values.setdefault(name, {}), dict):
+            values[name] |= fixed
+    device = _given(values, "run", "device")
     for name, defaults in DEVICE_DEFAULTS.get(str(device), {}).items():
         if isinstance(values.setdefault(name, {}), dict):
             values[name] = defaults | values[name]
-    if isinstance(values.get("cluster"), dict) and values["cluster"].get("colocate") is True:
+    if _given(values, "cluster", "colocate") is True:
         for name, key, default in _COLOCATED_DEFAULTS:
             if isinstance(section := values.setdefault(name, {}), dict) and section.get(key) is None:
                 section[key] = default
     return values
+
+
+def _given(values: dict[Any, Any], section: str, key: str) -> Any:
+    return values[section].get(key) if isinstance(values.get(section), dict) else None
 
 
 def _describe(key: str, error: ErrorDetails) -> str:

@@ -53,12 +53,18 @@ class ChatTemplate:
     def __init__(self, pretrained: Any, arguments: dict[str, Any]) -> None:
         self._pretrained, self._arguments = pretrained, arguments
 
-    def render(self, messages: list[Message], tools: Sequence[ToolSchema] = ()) -> str:
-        """The prompt for normalised messages. Raises `UnusableMessage` if the template fails or drops one."""
+    def render(
+        self, messages: list[Message], tools: Sequence[ToolSchema] = (), *, answered: bool = False
+    ) -> str:
+        """The prompt for normalised messages. Raises `UnusableMessage` if the template fails or drops one.
+
+        If they are `answered`, the last is the assistant's, and no further turn is opened.
+        """
+        apply = functools.partial(self._apply, **{"add_generation_prompt": False} if answered else {})
         if any("tool_calls" in message for message in messages):
             messages = [_in_style(message, self._call_style) for message in messages]
-        text = self._apply(messages, tools)
-        marked = self._apply([_marked(message, number) for number, message in enumerate(messages)], tools)
+        text = apply(messages, tools)
+        marked = apply([_marked(message, number) for number, message in enumerate(messages)], tools)
         shown = {(int(number), int(part)) for number, part in _NUMBERED_MARKER.findall(marked)}
         for number, message in enumerate(messages):
             # Some templates show only the calls of a message that has both, as their model was trained.

@@ -30,6 +30,8 @@ class Prompt:
     tools: list[ToolSchema] = field(default_factory=list)  # those that the row offers to the model
     place: str = ""  # where a person finds the row, such as `train.jsonl, line 7`
 
+    answer: Message | None = None  # with `data.answered`, the assistant's message that the row ended with
+
     @property
     def name(self) -> str:
         """How a message to the user refers to this prompt."""
@@ -54,6 +56,7 @@ class PromptFile:
         self._id_hashes = array("q")  # for finding duplicates; far smaller than the ids
         self._columns: dict[str, int | None] = {}  # for each column, the first line that lacks it, if any
         self._unlabelled: int | None = None  # the first line without a label
+        self.has_answers, self._all_answered = False, True  # whether some rows, or all, end with an answer
         digest = hashlib.blake2b(digest_size=16)
         try:
             for line, row, encoded in read_rows(path, columns.prompt_keys(data), columns.label_keys(data)):
@@ -86,7 +89,9 @@ class PromptFile:
         if isinstance(content, list):  # Exports of a table give each message every key that any has.
             content = [{k: v for k, v in m.items() if v is not None or k == "content"} for m in content]
         label = columns.fetch(row, self._label) if self._label else None
-        return Prompt(row.get(self._id_key, number), content, row, label, tools, self.place(number))
+        content, answer = self._without_answer(content)
+        label = answer.get("content") if answer and label is None else label
+        return Prompt(row.get(self._id_key, number), content, row, label, tools, self.place(number), answer)
 
     def place(self, number: int) -> str:
         """Where a person finds that row, such as `train.jsonl, line 7`."""
@@ -101,12 +106,20 @@ class PromptFile:
 
     def lacks_label(self) -> str | None:
         """A message that says where the label is first missing, or None if every row has one."""
+        if self._all_answered:
+            return None
         if self._label is None:
             return self.lacks(self._data.label_key)
         return f"{self._at(self._unlabelled)} has no {'.'.join(self._label)!r}" if self._unlabelled else None
 
     def _at(self, line: int) -> str:
         return f"{self.path}, {'row' if self._parquet else 'line'} {line}"
+
+    def _without_answer(self, content: Any) -> tuple[Any, Message | None]:
+        """The prompt, and with `data.answered` the assistant's message that it ends with, if it does."""
+        if self._data.answered and isinstance(content, list) and row_checks.ends_with_answer(content):
+            return content[:-1], content[-1]
+        return content, None
 
     def _warn(self, kind: str, line: int, warning: str) -> None:
         if kind not in self.warnings:
@@ -118,7 +131,9 @@ class PromptFile:
             raise BadRow(line, "each row must be one JSON object")
         if not self._lines:
             self._learn_layout(row, line)
-        content = stored_messages(columns.fetch(row, self._prompt), line)
+        content, answer = self._without_answer(stored_messages(columns.fetch(row, self._prompt), line))
+        self._all_answered &= answer is not None
+        self.has_answers |= answer is not None
         if (type(content) is not str or not content.strip()) and (
             problem := row_checks.messages_problem(content)
         ):

@@ -61,9 +61,13 @@ def messages_problem(content: object) -> str | None:
         return "is empty or missing"
     if not isinstance(content, list) or not all(map(_is_message, content)):
         return "must be text, or a list of messages that each have a role and content"
-    if role_of(content[-1]) == "assistant":
-        return "ends with the assistant's own message, which would give the answer away"
+    if ends_with_answer(content):
+        return "ends with the assistant's own message, which would give the answer away; see data.answered"
     return None
+
+
+def ends_with_answer(messages: list[Any]) -> bool:
+    return bool(messages) and _is_message(messages[-1]) and role_of(messages[-1]) == "assistant"
 
 
 def _is_message(message: object) -> bool:

@@ -51,8 +51,8 @@ class Tokenizer:
     def templated(self, prompt: Prompt) -> str:
         """The text that the model is given. Raises `MegarlError` if that cannot be what the row says."""
         try:
-            messages = self._messages(prompt)
-            if self._applies_template:
+            messages = self.messages(prompt)
+            if self.applies_template:
                 return self.template.render(messages, prompt.tools)
         except UnusableMessage as error:
             raise MegarlError(f"{prompt.name}: {error}") from error
@@ -64,11 +64,11 @@ class Tokenizer:
 
     def doubts(self, prompt: Prompt) -> Iterator[str]:
         """Yield warnings about a prompt that can be used, but perhaps not as it is meant."""
-        if prompt.tools and not (self._applies_template and self.template.shows_tools):
+        if prompt.tools and not (self.applies_template and self.template.shows_tools):
             yield "a row offers tools, but no chat template shows them to the model"
         content = prompt.content
         text = content if isinstance(content, str) else str(content[-1].get("content"))
-        if self._applies_template and self.template.is_applied_in(self._in_prompt_template(text)):
+        if self.applies_template and self.template.is_applied_in(self._in_prompt_template(text)):
             yield (
                 "a prompt seems to be templated already, and the chat template wraps it again; "
                 "data.apply_chat_template=false gives it to the model as it is"
@@ -81,8 +81,8 @@ class Tokenizer:
             raise TooLong(f"prompt {prompt.id!r} has {len(text):,} characters")
         # Templated text has its own special tokens; adding them again would double the first.
         first = self.pretrained.bos_token
-        ids = self._ids(
-            text, add_special_tokens=not (self._applies_template or (first and text.startswith(first)))
+        ids = self.ids(
+            text, add_special_tokens=not (self.applies_template or (first and text.startswith(first)))
         )
         if not ids:
             raise MegarlError(f"{prompt.name} has no tokens; is the model's tokenizer complete?")
@@ -104,7 +104,7 @@ class Tokenizer:
             return False
         count = 0
         for start in range(0, len(text), self._PIECE):
-            count += len(self._ids(text[start : start + self._PIECE], add_special_tokens=False))
+            count += len(self.ids(text[start : start + self._PIECE], add_special_tokens=False))
             if count > 2 * limit:
                 return True
         return False
@@ -117,19 +117,20 @@ class Tokenizer:
         )
 
     @property
-    def _applies_template(self) -> bool:
+    def applies_template(self) -> bool:
         return self._data.apply_chat_template and bool(self.pretrained.chat_template)
 
-    def _ids(self, text: str, *, add_special_tokens: bool) -> list[int]:
+    def ids(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         return list(self.pretrained.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def _in_prompt_template(self, text: str) -> str:
         return self._data.prompt_template.replace(PLACEHOLDER, text)
 
-    def _messages(self, prompt: Prompt) -> list[Message]:
+    def messages(self, prompt: Prompt, answer: Message | None = None) -> list[Message]:
         """The row's messages, normalised, with `data.prompt_template` and `data.system_prompt` applied."""
         content, data = prompt.content, self._data
-        messages = normalise([{"role": "user", "content": content}] if isinstance(content, str) else content)
+        given = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        messages = normalise([*given, answer] if answer else given)
         for number, message in enumerate(messages, 1):
             if problem := escapes.lost_backslash(message["content"], escapes.CERTAIN):
                 raise UnusableMessage(f"message {number} {problem}")

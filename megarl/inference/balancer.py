@@ -84,7 +84,7 @@ class LoadBalancer:
         self.serving = Stopwatch()  # runs while requests may be sent
         self._workers, self._keeps_caches = workers, keeps_caches
         self._caches: list[KVCache] = []
-        self._version, self._paused = -1, True
+        self.version, self._paused = -1, True
         self._waiting: list[Ticket] = []  # in order
         self._demand = TokenCount()  # of all tickets, each at its longest
         self._numbers = itertools.count()
@@ -103,7 +103,7 @@ class LoadBalancer:
 
     def resume(self, version: int) -> None:
         """Let requests go again, now that the servers have this policy version."""
-        self._version, self._paused = version, False
+        self.version, self._paused = version, False
         self._changed()
 
     def set_servers(self, servers: list[Endpoint]) -> None:
@@ -143,7 +143,7 @@ class LoadBalancer:
             grant = await self._wait_for_room(ticket)
             if grant.prefill and not grant.leads:
                 await grant.prefill.wait()
-            if not self._paused and grant.version == self._version and grant.cache in self._caches:
+            if not self._paused and grant.version == self.version and grant.cache in self._caches:
                 if ticket.session.cache_version is None:
                     ticket.session.cache_version = grant.version
                 return grant
@@ -166,6 +166,22 @@ class LoadBalancer:
                 yield
             finally:
                 del self._requests[timeout]
+
+    @contextlib.asynccontextmanager
+    async def time_limit(self, session: Session, seconds: float) -> AsyncIterator[asyncio.Timeout]:
+        """Raise `TimeoutError` after so many seconds, not counting pauses or the session's queueing."""
+
+        async def watch(end: float) -> None:
+            while (left := end + session.queued_seconds() - self.serving.seconds()) > 0:
+                await asyncio.sleep(max(left, 0.01))
+            limit.reschedule(0)
+
+        async with asyncio.timeout(None) as limit:
+            watching = asyncio.create_task(watch(self.serving.seconds() + seconds))
+            try:
+                yield limit
+            finally:
+                watching.cancel()
 
     async def _wait_for_room(self, ticket: Ticket) -> Grant:
         self.release(ticket)
@@ -208,7 +224,7 @@ class LoadBalancer:
     def _cache_for(self, ticket: Ticket, open_caches: list[KVCache]) -> KVCache:
         """The group's cache, or the emptiest if it has none or would lose nothing by moving."""
         affinity = ticket.session.affinity
-        kept = self._keeps_caches or affinity.survives_sync or affinity.version == self._version
+        kept = self._keeps_caches or affinity.survives_sync or affinity.version == self.version
         if kept and (cache := affinity.cache) and cache in self._caches and cache.server != ticket.avoid:
             return cache
         return min(
@@ -220,7 +236,7 @@ class LoadBalancer:
         """Reserve the ticket's next stretch in this cache, or return False if it does not fit."""
         session, affinity = ticket.session, ticket.session.affinity
         version = session.cache_version if self._keeps_caches else None
-        prefix = ticket.prompt._replace(version=self._version if version is None else version)
+        prefix = ticket.prompt._replace(version=self.version if version is None else version)
         tokens = min(ticket.longest - ticket.sampled, LONGEST_STRETCH)
         if is_crowded:
             contenders = -(-self._demand.requests // len(self._caches))
@@ -229,7 +245,7 @@ class LoadBalancer:
         if not cache.fits(*footprint):
             return False
         cache.reserved.add(*footprint)
-        affinity.cache, affinity.version = cache, self._version
+        affinity.cache, affinity.version = cache, self.version
 
         # Requests that reach a server together each prefill the prompt. So one goes ahead, for one token.
         prefill, leads = None, False
@@ -237,7 +253,7 @@ class LoadBalancer:
         if is_shared and footprint[0].length >= _WORTH_PREFILLING_ONCE:
             leads = (cache, prefix) not in affinity.prefills
             prefill = affinity.prefills.setdefault((cache, prefix), asyncio.Event())
-        ticket.grant = Grant(cache, 1 if leads else tokens, self._version, footprint, prefill, leads)
+        ticket.grant = Grant(cache, 1 if leads else tokens, self.version, footprint, prefill, leads)
         ticket.granted.set()
         return True
 

@@ -21,9 +21,10 @@ prefix cache is then never emptied, so each response names the version that it b
 
 import asyncio
 import contextlib
+import functools
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
@@ -33,7 +34,7 @@ import aiohttp
 from megarl.config.rollout import RolloutConfig
 from megarl.config.sync import PauseMode
 from megarl.errors import MegarlError
-from megarl.inference.balancer import Grant, LoadBalancer, Session
+from megarl.inference.balancer import Grant, LoadBalancer, Session, Ticket
 from megarl.inference.generation import Generation, SamplingParams
 from megarl.inference.kv_budget import KVCache
 from megarl.inference.stopwatch import Stopwatch
@@ -119,26 +120,25 @@ class InferenceClient:
         Raises `Rejected` if a server refuses the request as invalid, and `MegarlError` if it still fails
         after `rollout.retries` retries in a row.
         """
-        failures = 0
         with self.balancer.ticket(session, generation.prompt, sampling.max_new_tokens) as ticket:
             while not generation.finished(sampling):
-                grant = await self.balancer.admit(ticket, len(generation.tokens))
-                server = grant.cache.server
-                try:
-                    with self._unsettled.counting(grant.cache):
-                        await self._stretch(generation, sampling, session, grant)
-                    failures, ticket.avoid = 0, None
-                except TimeoutError:
-                    # The balancer took the server out of service. That does not count against this request.
-                    self.counts.retries += 1
-                except _Failed as error:
-                    if failures == self._config.retries:
-                        tries = f"a request failed {failures + 1} times in a row (rollout.retries)"
-                        raise MegarlError(f"{tries}, last on {server.name}: {error}") from None
-                    self.counts.retries += 1
-                    self.balancer.release(ticket)
-                    await asyncio.sleep(FIRST_BACKOFF_SECONDS * 2 ** min(failures, 6))
-                    failures, ticket.avoid = failures + 1, server
+                stretch = functools.partial(self._stretch, generation, sampling, session)
+                await self._until_sent(ticket, len(generation.tokens), stretch)
+
+    async def score(self, tokens: list[int], first: int, session: Session) -> list[float]:
+        """The server's logprobs of `tokens[first:]`, at temperature 1. It raises as `complete` does."""
+        body: dict[str, Any] = {"input_ids": tokens, "sampling_params": {"max_new_tokens": 0}}
+        body |= {"return_logprob": True, "logprob_start_len": first - 1}
+
+        async def ask(grant: Grant) -> list[float]:
+            reply = await self._exchange(grant, body, _parse)
+            logprobs = [logprob for logprob, *_ in reply["meta_info"].get("input_token_logprobs", ())][1:]
+            if len(logprobs) != len(tokens) - first or None in logprobs:
+                raise _Failed("it did not return a logprob for each token")
+            return logprobs
+
+        with self.balancer.ticket(session, tokens, 1) as ticket:
+            return await self._until_sent(ticket, 0, ask)
 
     async def pause(self) -> None:
         """Make the servers ready for new weights, and send no more until the balancer is resumed."""
@@ -151,6 +151,11 @@ class InferenceClient:
     async def drain(self) -> None:
         """Abort all requests, and wait until every token sampled so far is in its `Generation`."""
         await self._abort()
+        await self._unsettled.none.wait()
+
+    async def finish(self) -> None:
+        """Wait for the requests under way, and send no more until the balancer is resumed."""
+        self.balancer.pause()
         await self._unsettled.none.wait()
 
     async def close(self) -> None:
@@ -177,15 +182,44 @@ class InferenceClient:
         probe = {"input_ids": [0], "sampling_params": {"max_new_tokens": 1}}
         await self._try(cache.server, "generate", probe | _placement(cache))
 
+    async def _until_sent[T](self, ticket: Ticket, sampled: int, send: Callable[[Grant], Awaitable[T]]) -> T:
+        """Wait for room and make one request, again and elsewhere for as long as it fails."""
+        failures, ticket.avoid = 0, None
+        while True:
+            grant = await self.balancer.admit(ticket, sampled)
+            server = grant.cache.server
+            try:
+                with self._unsettled.counting(grant.cache):
+                    return await send(grant)
+            except TimeoutError:
+                # The balancer took the server out of service. That does not count against this request.
+                self.counts.retries += 1
+            except _Failed as error:
+                if failures == self._config.retries:
+                    tries = f"a request failed {failures + 1} times in a row (rollout.retries)"
+                    raise MegarlError(f"{tries}, last on {server.name}: {error}") from None
+                self.counts.retries += 1
+                self.balancer.release(ticket)
+                await asyncio.sleep(FIRST_BACKOFF_SECONDS * 2 ** min(failures, 6))
+                failures, ticket.avoid = failures + 1, server
+
     async def _stretch(
         self, generation: Generation, sampling: SamplingParams, session: Session, grant: Grant
     ) -> None:
         """Sample up to `grant.tokens` more tokens into the generation."""
-        server, before = grant.cache.server, len(generation.tokens)
+        before = len(generation.tokens)
         body = generation.request(replace(sampling, max_new_tokens=before + grant.tokens))
-        body |= _placement(grant.cache)
         if self._in_place:
             body["extra_key"] = str(session.cache_version)
+        meta = await self._exchange(grant, body, functools.partial(_extend, generation, sampling))
+        if len(generation.tokens) > before:
+            self._count(generation, before, meta)
+            if self._in_place:
+                generation.correct_versions(before, grant.version, late=grant.cache.server.capacity.overlaps)
+
+    async def _exchange[T](self, grant: Grant, body: dict[str, Any], decode: Callable[[bytes], T]) -> T:
+        """Send a request, and decode its reply in a thread, as a sync may need this event loop meanwhile."""
+        server, body = grant.cache.server, body | _placement(grant.cache)
         async with contextlib.AsyncExitStack() as reading:
             async with self.balancer.while_in_service(server):
                 with self._plain_errors():
@@ -193,13 +227,7 @@ class InferenceClient:
                         response = await reading.enter_async_context(self._post(server, "generate", body))
                     await reading.enter_async_context(self._readers)
                     data = await _read(response)
-            # In a thread, since a sync may need this event loop meanwhile.
-            loop = asyncio.get_running_loop()
-            meta = await loop.run_in_executor(self._decoder, _extend, generation, sampling, data)
-        if len(generation.tokens) > before:
-            self._count(generation, before, meta)
-            if self._in_place:
-                generation.correct_versions(before, grant.version, late=server.capacity.overlaps)
+            return await asyncio.get_running_loop().run_in_executor(self._decoder, decode, data)
 
     def _count(self, generation: Generation, before: int, meta: dict[str, Any]) -> None:
         read = len(generation.prompt) + before - meta["cached_tokens"]
@@ -246,16 +274,19 @@ async def _read(response: aiohttp.ClientResponse) -> bytes:
     raise (Rejected if response.status == 400 else _Failed)(text)
 
 
-def _extend(generation: Generation, sampling: SamplingParams, data: bytes) -> dict[str, Any]:
-    """Decode a reply into its generation, and return its `meta_info`."""
+def _parse(data: bytes) -> dict[str, Any]:
     try:
-        reply = json.loads(data)
+        reply: dict[str, Any] = json.loads(data)
     except ValueError as error:
         raise _Failed(f"its reply is not JSON: {error}") from None
     reason = reply["meta_info"]["finish_reason"]
     # SGLang reports errors as aborts too. Unlike the abort of a pause, they have a status code.
     if reason["type"] == "abort" and reason.get("status_code"):
         raise (Rejected if reason["status_code"] == 400 else _Failed)(reason.get("message"))
-    generation.extend(reply, sampling)
-    meta: dict[str, Any] = reply["meta_info"]
-    return meta
+    return reply
+
+
+def _extend(generation: Generation, sampling: SamplingParams, data: bytes) -> Any:
+    """Decode a reply into its generation, and return its `meta_info`."""
+    generation.extend(reply := _parse(data), sampling)
+    return reply["meta_info"]

@@ -14,10 +14,10 @@ from megarl.records import Endpoint
 _PROBE_SECONDS = 2  # short, so that a lost server is out of service before requests use up their retries
 
 
-def external_endpoints(servers: ServersConfig) -> list[Endpoint]:
-    """The endpoints of `rollout.servers.urls`, with their keys from the environment."""
+def external_endpoints(pool: str, urls: list[str]) -> list[Endpoint]:
+    """The endpoints of a pool of servers that were started elsewhere, with keys from the environment."""
     keys = os.environ.get(API_KEY_VARIABLE, "none"), os.environ.get(ADMIN_KEY_VARIABLE, "")
-    return [Endpoint(f"server-{number}", url.rstrip("/"), *keys) for number, url in enumerate(servers.urls)]
+    return [Endpoint(f"{pool}-{number}", url.rstrip("/"), *keys) for number, url in enumerate(urls)]
 
 
 class ExternalServer:

@@ -49,14 +49,19 @@ class Fleet:
         announce: Callable[[list[Endpoint]], Awaitable[None]],
         notify: Callable[[str], None],
         starting: Callable[[], contextlib.AbstractAsyncContextManager[None]] = contextlib.nullcontext,
+        *,
+        synced: bool = True,
     ) -> None:
         """`announce` is told the serving servers whenever they change, and `notify` of each restart.
 
-        Each start of a server is inside a block of `starting`, which may delay it.
+        Each start of a server is inside a block of `starting`, which may delay it. Servers that are not
+        `synced` load their own weights, as a teacher's do, and serve once they have started.
         """
         self.running: dict[str, Endpoint] = {}
         self.all_started = asyncio.Event()
-        self._config, self._supervisors = config, supervisors
+        if not supervisors:
+            self.all_started.set()
+        self._config, self._supervisors, self._synced = config, supervisors, synced
         self._announce, self._notify, self._starting = announce, notify, starting
         self._versions: dict[Endpoint, int] = {}  # of those that took the latest sync
         self._refused: dict[str, str] = {}  # why a sync failed, until the server has been stopped for it
@@ -66,7 +71,11 @@ class Fleet:
     @property
     def serving(self) -> list[Endpoint]:
         """The running servers that have the latest weights."""
-        return [server for _, server in sorted(self.running.items()) if server in self._versions]
+        return [
+            server
+            for _, server in sorted(self.running.items())
+            if server in self._versions or not self._synced
+        ]
 
     @property
     def needs_weights(self) -> bool:
@@ -109,6 +118,8 @@ class Fleet:
             try:
                 async with self._starting():
                     await self._start(name)
+                if not self._synced:
+                    await self._announce(self.serving)
                 cause = await self._watch(name)
             except MegarlError as error:
                 if not self.all_started.is_set():

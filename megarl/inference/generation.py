@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 import pybase64
 
+from megarl import per_token
 from megarl.errors import MegarlError
 from megarl.models import Architecture
+from megarl.per_token import FULL_LOGPROB, KEPT, PerToken, Ragged
 from megarl.records import Trajectory
 
+_SET_FLAGS = "return_sampling_mask", "return_flat_raw_sampling_mask", "return_flat_raw_sampling_mask_b64"
 _NO_ROUTES = (
     "a server's routed experts are all zero, so its MoE runner does not record them, like SGLang's default "
     "on Blackwell. Set rollout.servers.args.moe_runner_backend to flashinfer_trtllm_routed or triton, or "
@@ -65,6 +68,10 @@ class SamplingParams:
     temperature: float
     stop_ids: frozenset[int]
     routes: RouteFormat | None = None  # None: the server is not asked for routes
+    top_p: float = 1.0
+    top_k: int = -1
+    keeps_sets: bool = False  # ask for the ids that each token was sampled from, and its logprob among those
+    stop: tuple[str, ...] = ()  # servers see no text, so `Policy.generate` looks for these
 
 
 @dataclass
@@ -83,6 +90,7 @@ class Generation:
     routes: list[np.ndarray] = field(default_factory=list)  # [rows, MoE layers, top-k] from each reply
     stopped: bool = False  # it ended at a stop token or stop string, and not at the limit on length
     known_rows: int = 0  # leading rows that are not in `routes`, as an agent's earlier turns have them
+    values: PerToken = field(default_factory=dict)  # of the sampled tokens
 
     def finished(self, sampling: SamplingParams) -> bool:
         return self.stopped or len(self.tokens) >= sampling.max_new_tokens
@@ -95,13 +103,15 @@ class Generation:
             "sampling_params": {
                 "max_new_tokens": sampling.max_new_tokens - len(self.tokens),
                 "temperature": sampling.temperature,
-                "top_p": 1.0,  # these three override what a server may have been told to prefer
-                "top_k": -1,
+                "top_p": sampling.top_p,  # these three override what a server may have been told to prefer
+                "top_k": sampling.top_k,
                 "min_p": 0.0,
                 "stop_token_ids": sorted(sampling.stop_ids),
                 "sampling_seed": self.seed,
             },
         }
+        if sampling.keeps_sets:
+            body |= dict.fromkeys(_SET_FLAGS, True)
         if sampling.routes:
             # Ask for new rows only. New weights may route the earlier tokens differently, but the routes
             # to replay are those that gave the recorded logprobs.
@@ -114,13 +124,18 @@ class Generation:
         if not tokens:
             return
         logprobs = [logprob for logprob, *_ in meta["output_token_logprobs"]]
-        if len(logprobs) != len(tokens) or None in logprobs or not np.isfinite(logprobs).all():
-            raise MegarlError("a server did not return a finite logprob for each token")
+        _check_logprobs(logprobs, len(tokens))
+        values: PerToken = {}
+        if sampling.keeps_sets:
+            values = {KEPT: _kept_sets(meta, tokens), FULL_LOGPROB: np.array(logprobs, np.float32)}
+            logprobs = _flat(meta, "output_token_sampling_logprobs_flat").tolist()
+            _check_logprobs(logprobs, len(tokens))
         versions = _versions(meta["weight_versions"], len(tokens))
         if sampling.routes:
             # The last token has no row, since it has not been an input yet.
             rows = len(self.prompt) + len(self.tokens) + len(tokens) - 1 - self._rows
             self.routes.append(sampling.routes.decode(meta.get("routed_experts"), rows))
+        self.values = per_token.concatenate([(len(self.tokens), self.values), (len(tokens), values)])
         self.tokens += tokens
         self.logprobs += logprobs
         self.versions += versions
@@ -139,6 +154,7 @@ class Generation:
     def stop_after(self, count: int) -> None:
         """Keep the first `count` sampled tokens and end there, as when a stop string is found in the text."""
         del self.tokens[count:], self.logprobs[count:], self.versions[count:]
+        self.values = per_token.select(self.values, slice(count))
         if self.routes:
             self.routes = [np.concatenate(self.routes)[: len(self.prompt) + count - 1 - self.known_rows]]
         self.stopped = True
@@ -160,7 +176,29 @@ class Generation:
             text=text,
             truncated=not self.stopped,
             reward=reward,
+            values=per_token.concatenate([(len(self.prompt), {}), (len(self.tokens), self.values)]),
         )
+
+
+def _check_logprobs(logprobs: list[Any], tokens: int) -> None:
+    if len(logprobs) != tokens or None in logprobs or not np.isfinite(logprobs).all():
+        raise MegarlError("a server did not return a finite logprob for each token")
+
+
+def _kept_sets(meta: dict[str, Any], tokens: list[int]) -> Ragged:
+    """The ids that top-k and top-p left for each token of a reply."""
+    sets = Ragged(*(_flat(meta, f"output_token_sampling_mask_{name}") for name in ("flat", "row_lengths")))
+    fits = len(sets.sizes) == len(tokens) and sets.sizes.sum() == len(sets.items)
+    if not fits or (sets.items == np.repeat(tokens, sets.sizes)).sum() != len(tokens):
+        raise MegarlError("a server did not return, for each token, the set that it was sampled from")
+    return sets
+
+
+def _flat(meta: dict[str, Any], name: str) -> np.ndarray:
+    """One of the arrays that `_SET_FLAGS` ask for. It is empty if the reply lacks it."""
+    return np.frombuffer(
+        pybase64.b64decode(meta.get(f"{name}_b64", "")), meta.get(f"{name}_b64_dtype", "int32")
+    )
 
 
 def _versions(spans: list[dict[str, Any]], tokens: int) -> list[int]:

@@ -28,6 +28,7 @@ class Launch:
     ranks: int  # the tensor-parallel size
     flags: list[str]
     meeting_point: str | None = None  # the URL at which the ranks of a server on several nodes meet
+    loads_weights: bool = False
 
     def environment(self) -> dict[str, str]:
         return {VARIABLE: json.dumps(dataclasses.asdict(self))}
@@ -40,9 +41,11 @@ def main() -> None:
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = (
         launch.meeting_point or f"file://{scratch}/rendezvous"
     )
-    # The server is given no weights and no quantisation settings: the first sync fills it.
+    # The policy's server is given no weights and no quantisation settings: the first sync fills it.
     (scratch / "model").mkdir()
     copy_assets(Path(launch.model), scratch / "model")
+    if launch.loads_weights:
+        _link_weights(Path(launch.model), scratch / "model")
     flags = [
         "--model-path",
         str(scratch / "model"),
@@ -61,6 +64,13 @@ def main() -> None:
 
     load_plugins()
     run_server(prepare_server_args(flags))
+
+
+def _link_weights(source: Path, model: Path) -> None:
+    """Give the server's folder the weights as they are stored, quantised or not."""
+    (model / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_bytes())))
+    for file in source.glob("model*.safetensors*"):
+        (model / file.name).symlink_to(file.resolve())
 
 
 def _prepare_family(model: Path, launch: Launch) -> list[str]:

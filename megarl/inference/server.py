@@ -43,6 +43,7 @@ class ServerSpec:
     logs: Path
     routes: bool  # whether replies carry the experts that each token was routed to
     sync_flags: list[str] = field(default_factory=list)
+    loads_weights: bool = False  # from the model's files, as a teacher does; otherwise they come by sync
     colocated: bool = False  # it must be able to release its GPU memory
     threads: int = 1  # of each rank on a CPU
     fork_server: ForkAddress | None = None  # from `preload_sglang`; without it each server imports SGLang
@@ -83,7 +84,8 @@ class ServerProcess:
         self._starts += 1
         spec = self.spec
         flags = self._flags(endpoint, self._port.number, part)
-        launch = Launch(str(spec.model), spec.device, spec.servers.tp, flags, part and part.meeting_point)
+        meeting = part and part.meeting_point
+        launch = Launch(str(spec.model), spec.device, spec.servers.tp, flags, meeting, spec.loads_weights)
         settings = launch.environment() | _environment(self.host, spec.threads)
         if spec.colocated:  # or a release would keep the CUDA graphs
             settings["SGLANG_MEMORY_SAVER_CUDA_GRAPH"] = "1"
@@ -137,11 +139,12 @@ class ServerProcess:
             "dtype": spec.dtype,
             "tp_size": spec.servers.tp,
             "ep_size": spec.servers.ep,
-            "load_format": "dummy",
+            "load_format": "auto" if spec.loads_weights else "dummy",
             "skip_tokenizer_init": True,  # requests and replies are token ids
             "skip_server_warmup": spec.device == "cpu",
             "enable_return_routed_experts": spec.routes,
             "enable_memory_saver": spec.colocated,
+            "enable_weights_cpu_backup": spec.colocated and spec.loads_weights,
             "enable_draft_weights_cpu_backup": spec.colocated,  # no sync would bring a draft model's back
             "log_level_http": "warning",
         }

@@ -1,6 +1,7 @@
 """Starting a run on one rank: the run folder, then Ray, then the rollout actors, and last the learner."""
 
 import contextlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 
 from megarl.cluster.ranks import Ranks
 from megarl.cluster.ray_cluster import ray_cluster
-from megarl.config.schema import Config
+from megarl.config.schema import POLICY_POOL, Config
 from megarl.inference.server import ServerSpec
 from megarl.job.preflight import Job
 from megarl.job.resume import prepare_folder
@@ -19,6 +20,7 @@ from megarl.processes.network import LOOPBACK
 from megarl.rundir.checkpoints import CheckpointStore
 from megarl.rundir.folder import RunFolder
 from megarl.sampling.limits import replays_routes
+from megarl.weights.source import resolve_model
 from megarl.weights.sync.flags import server_flags
 
 
@@ -58,12 +60,13 @@ def _introduction(job: Job, folder: RunFolder) -> str:
     sizes = {key: getattr(config.parallel, key) for key in ("tp", "pp", "cp", "ep")}
     layout = "".join(f", {key} {size}" for key, size in sizes.items() if size > 1)
     mode = f"staleness up to {rollout.max_staleness}" if rollout.max_staleness else "synchronous"
+    mode = "supervised" if config.sft else mode + ", with a teacher" * bool(config.teacher.pools)
     mode += ", colocated" if config.cluster.colocate else ""
     replay = ", routes replayed" if replays_routes(rollout, job.architecture) else ""
     return (
         f"Training {config.model.path} ({job.architecture.family}, {config.model.dtype})\n"
         f"  {config.run.device} learner ranks: {job.ranks}{layout}; "
-        f"SGLang servers: {rollout.servers.total}; {mode}{replay}\n"
+        f"SGLang servers: {rollout.servers.total if config.generates else 0}; {mode}{replay}\n"
         f"  logs: {folder.logs}"
     )
 
@@ -96,7 +99,19 @@ def _start_rollouts(
             threads=server_threads,
             fork_server=fork_server,
         )
-        controller, await_controller = start_actors(config, job.architecture, spec, places)
+        specs = {POLICY_POOL: spec}
+        for name, teacher in config.teacher.pools.items():
+            if not teacher.urls:
+                weights = resolve_model(str(teacher.path), weights=True)
+                specs[name] = replace(
+                    spec,
+                    model=weights,
+                    servers=teacher.servers,
+                    routes=False,
+                    sync_flags=[],
+                    loads_weights=True,
+                )
+        controller, await_controller = start_actors(config, job.architecture, specs, places)
     import_learner(config)  # while the actors' processes import
     if ranks.is_rank0:
         await_controller()

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from megarl.cluster.allocation import Allocation, allocate, with_nodes_counted
+from megarl.config.schema import POLICY_POOL
 from megarl.data.dataset import held_out_prompts, training_prompts
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import ConfigError, MegarlError
 from megarl.job.preflight import Job, check_job
 from megarl.job.prompt_lengths import survey_prompts
+from megarl.job.teachers import teacher_architectures
 from megarl.planning import fit
 from megarl.planning.hardware import Hardware, stated_hardware
 from megarl.planning.host import checkpoint_bytes, host_bytes
@@ -38,6 +40,7 @@ class Plan:
     learner_bytes: list[RankMemory] = field(default_factory=list)  # for each pipeline stage
     phase_bytes: dict[str, PhaseMemory] = field(default_factory=dict)  # on a GPU that the roles share
     server_weight_bytes: int = 0  # on each server rank
+    teacher_weight_bytes: dict[str, int] = field(default_factory=dict)  # on each rank of a teacher's server
     sync_bytes: int = 0
     gpu_bytes: int = 0  # of the GPU that the plan is made for
     host_bytes: int = 0  # on the fullest node
@@ -92,12 +95,16 @@ def size_job(job: Job, placement: Allocation | None, hardware: Hardware) -> Plan
         shortages = fit.phase_problems(plan.phase_bytes, gpu)
     else:
         shortages = fit.learner_problems(plan.learner_bytes, gpu) if gpu else []
-    if not servers.urls:
+    for name, teacher in teacher_architectures(config).items():
+        plan.teacher_weight_bytes[name] = server_weights(config.own_servers[name], teacher, dtype)
+        problems = fit.server_problems(config, teacher, gpu, config.own_servers[name]) if gpu else []
+        shortages += [f"{name}: {each.replace('rollout.servers', 'teacher.servers')}" for each in problems]
+    if POLICY_POOL in config.own_servers:
         each_cache = cache_tokens(
             servers, architecture, dtype, plan.gpu_bytes or None, sleeping_learner(config)
         )
         plan.server_tokens = cache_count(servers) * each_cache
-        shortages += fit.server_problems(config, architecture, gpu) if gpu else []
+        shortages += fit.server_problems(config, architecture, gpu, servers) if gpu else []
     if placement:
         plan.host_bytes = host_bytes(config, architecture, job.ranks, placement)
         if config.run.device == "cuda":

@@ -1,6 +1,7 @@
 """Preflight: all that can be found wrong with a run before a process is started or a weight is read."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from megarl.algorithms.checks import algorithm_problems
 from megarl.cluster.checks import cluster_problems
 from megarl.cluster.colocation import colocation_problems
 from megarl.config.files import find_config, read_values
-from megarl.config.plugins import callable_problems
+from megarl.config.plugins import callable_problems, import_object
 from megarl.config.schema import Config
 from megarl.config.validation import validate
 from megarl.data.checks import file_warnings, leak_warnings, row_problems
@@ -19,6 +20,7 @@ from megarl.data.dataset import PromptDataset, held_out_prompts, training_prompt
 from megarl.data.files import PromptFile
 from megarl.errors import ConfigError, MegarlError
 from megarl.examples import example_folder
+from megarl.job.teachers import teacher_problems
 from megarl.learner.checks import layout_problems
 from megarl.learner.megatron_combinations import combination_problems
 from megarl.models import Architecture, read_architecture
@@ -79,6 +81,7 @@ def check_job(
     found += algorithm_problems(config.algorithm) + rollout_problems(config, architecture)
     found += cluster_problems(config.cluster, config.rollout.servers, config.checkpoint)
     found += config.sync.problems_on(config.run.device) + colocation_problems(config)
+    found += teacher_problems(config, architecture, tokenizers=inputs) if architecture and learner else []
     warnings: list[str] = []
     if inputs:
         found += _input_problems(config, warnings)
@@ -104,6 +107,13 @@ def _input_problems(config: Config, warnings: list[str]) -> list[str]:
     if train:
         warnings += leak_warnings(train, held_out, by_prompt=not config.agent.enabled)
     rows = [f"data: {problem}" for problem in row_problems(files, for_agent=config.agent.enabled)]
+    if config.sft and train:
+        lacking = (file.lacks_label() for file in train.files if not file.has_answers)
+        rows += [
+            f"data.train: sft needs an answer or a label in each row, but {where}"
+            for where in lacking
+            if where
+        ]
     # A resume needs the same rows, so a run that has a checkpoint cannot mend them.
     if CheckpointStore(RunFolder(config.run.dir).checkpoints, config.checkpoint.keep).complete():
         warnings += rows
@@ -127,4 +137,15 @@ def user_code_problems(config: Config, files: list[PromptFile]) -> list[str]:
     problems += agent_problems(config, files)
     for key, path in (("filter.function", config.filter.function), ("rollout.buffer", config.rollout.buffer)):
         problems += callable_problems(key, path) if path else []
+    if path := config.rollout.function:
+        problems += callable_problems("rollout.function", path) or _rollout_function_problems(path)
     return problems
+
+
+def _rollout_function_problems(path: str) -> list[str]:
+    function = import_object(path)
+    with contextlib.suppress(TypeError, ValueError):
+        inspect.signature(function).bind("episode", "row")
+        if inspect.iscoroutinefunction(function):
+            return []
+    return [f"rollout.function: {path} must be an async function of (episode, row)"]

@@ -111,7 +111,7 @@ def _preload_servers(job: Job, folder: RunFolder, cleanup: contextlib.ExitStack)
     config = job.config
     elsewhere = config.rollout.servers.urls or config.cluster.server_nodes or config.cluster.ray_address
     one_machine = not elsewhere and int(os.environ["LOCAL_WORLD_SIZE"]) == job.ranks
-    if config.run.device != "cpu" or not one_machine or os.environ["RANK"] != "0":
+    if config.run.device != "cpu" or not one_machine or not config.generates or os.environ["RANK"] != "0":
         return None
     process, address = preload_sglang(folder.logs)
     cleanup.callback(process.stop)

@@ -21,7 +21,7 @@ def check_machine(job: Job, local_ranks: int) -> list[str]:
     plan = size_job(job, placement, local_hardware(config.run.device, config.cluster, gpus))
     problems = []
     if config.run.device == "cuda":
-        problems = _gpu_count_problems(config.rollout.servers, config.cluster, placement, len(gpus))
+        problems = _gpu_count_problems(config.own_servers, config.cluster, placement, len(gpus))
     if config.cluster.colocate and (exclusive := [gpu.id for gpu in gpus if gpu.exclusive]):
         problems.append(
             f"cluster.colocate puts two processes on each GPU, but the compute mode of GPU {exclusive[0]} "
@@ -35,12 +35,12 @@ def check_machine(job: Job, local_ranks: int) -> list[str]:
 
 
 def _gpu_count_problems(
-    servers: ServersConfig, cluster: ClusterConfig, placement: Allocation, gpus: int
+    servers: dict[str, ServersConfig], cluster: ClusterConfig, placement: Allocation, gpus: int
 ) -> list[str]:
     ranks = placement.ranks_per_node
     if gpus < ranks:
         return [f"the learner has {ranks} ranks, but this machine has {gpus} GPUs; see `megarl slurm`"]
-    if placement.learner_nodes > 1 or placement.server_nodes or servers.urls or cluster.ray_address:
+    if placement.learner_nodes > 1 or placement.server_nodes or not servers or cluster.ray_address:
         return []  # the other machines' GPUs are counted once they have joined
     problem = room_problem(servers, [len(divide_gpus(range(gpus), ranks, colocate=cluster.colocate).servers)])
     advice = (

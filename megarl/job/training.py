@@ -8,9 +8,10 @@ from megarl.checkpoint.manager import CheckpointManager, ResumePoint
 from megarl.checkpoint.timers import Timer
 from megarl.cluster.launcher import end_start_up
 from megarl.cluster.ranks import Ranks
-from megarl.cluster.turns import Turns
+from megarl.cluster.turns import GpuTurns
 from megarl.config.schema import Config
 from megarl.cpu.compiler import skip_compiler
+from megarl.job.held_out_loss import HeldOutLoss
 from megarl.job.preflight import Job
 from megarl.models import Architecture
 from megarl.models.lora import adapted_layers
@@ -78,7 +79,12 @@ def train(
         BatchShard(learner.layout, learner.data_rank, learner.stage),
         lambda status: monitor.rollout_status(status.summary, status.notices),
     )
-    turns = Turns(learner, rollouts, ranks.barrier, colocated=config.cluster.colocate)
+    turns = GpuTurns(learner, rollouts, ranks.barrier, colocated=config.cluster.colocate and config.generates)
+    evaluator = (
+        HeldOutLoss(rollouts, learner.mean_loss, turns.wake_learner, config.generates)
+        if config.sft
+        else rollouts
+    )
     with monitor.phase("servers"):
         turns.wake_servers()  # colocated ones start only now, with the learner out of their way
         rollouts.wait_for_servers(folder.stop_requested)
@@ -90,10 +96,10 @@ def train(
         servers=rollouts,
         weight_sync=weight_sync,
         turns=turns,
-        evaluator=rollouts if config.data.eval is not None and config.eval.in_run else None,
+        evaluator=evaluator if config.data.eval is not None and config.eval.in_run else None,
         export=export,
         steps=config.run.steps,
-        max_logprob_gap=config.sync.max_logprob_gap,
+        max_logprob_gap=None if config.sft else config.sync.max_logprob_gap,
         dump_samples=config.monitor.dump_samples,
         eval_timer=Timer(config.eval.every),
         checkpoint_timer=Timer(config.checkpoint.every),

@@ -4,6 +4,7 @@ It takes the place of Megatron's output layer, which would build logits of [toke
 tokens that carry loss reach it, and `megarl_kernels` works through them a chunk at a time.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
@@ -40,7 +41,15 @@ class LMHead:
     temperature: float  # the rollouts', so that logprobs are those of the distribution that was sampled
 
     def logprobs(self, inputs: Inputs, **outputs: Any) -> Tensor:
-        """The logprobs of this rank's targets: [R]."""
+        """The logprobs of this rank's targets [R], among the tokens that each was sampled from."""
+        hidden, weight = self._operands(inputs.targets, **outputs)
+        logprob, _, *kept = linear_logprob(
+            hidden, weight, inputs.targets.ids, kept=inputs.targets.kept, **self._options()
+        )
+        return kept[0] if kept else logprob
+
+    def full_logprobs(self, inputs: Inputs, **outputs: Any) -> Tensor:
+        """The same over the whole vocabulary."""
         hidden, weight = self._operands(inputs.targets, **outputs)
         return linear_logprob(hidden, weight, inputs.targets.ids, **self._options())[0]
 
@@ -65,8 +74,12 @@ class LMHead:
         # All tensor-parallel ranks see the same tokens, so only one adds them to the metrics.
         counted = parallel_state.get_tensor_model_parallel_rank() == 0
 
-        def token_loss(rows: slice, logprob: Tensor, entropy: Tensor) -> Tensor:
+        def token_loss(rows: slice, full: Tensor, entropy: Tensor, kept: Tensor | None = None) -> Tensor:
             """The losses of one chunk of the targets. The kernel calls it while it has their logits."""
+            logprob, values = (
+                full if kept is None else kept,
+                {name: x[rows] for name, x in targets.values.items()},
+            )
             proximal = (
                 logprob.detach() if targets.proximal_logprobs is None else targets.proximal_logprobs[rows]
             )
@@ -79,21 +92,28 @@ class LMHead:
                 reference,
                 targets.advantage[rows],
                 mean,
+                None if kept is None else full,
+                values if len(full) else defaultdict(lambda: full.detach()),  # no tokens, and so no names
             )
             losses, observed = objective(tokens, policy, algorithm)
             if counted:
-                _observe(accumulator, tokens, observed, targets.fresh[rows] & first)
+                _observe(
+                    accumulator,
+                    tokens,
+                    observed,
+                    None if algorithm.loss == "sft" else targets.fresh[rows] & first,
+                )
             return losses
 
-        options = self._options()
+        options: dict[str, Any] = self._options() | {"kept": targets.kept}
         # The kernel adds the weight's gradient straight into Megatron's float32 buffer, not by autograd.
         options["weight_grad"] = weight.main_grad if weight.requires_grad else None
         if whole_sequences:
-            logprob, entropy = linear_logprob(hidden, weight.detach(), targets.ids, **options)
-            loss = (token_loss(slice(None), logprob, entropy) * weights).sum()
+            results = linear_logprob(hidden, weight.detach(), targets.ids, **options)
+            loss = (token_loss(slice(None), *results) * weights).sum()
         else:
             options["token_weights"] = weights
-            loss, _, _ = linear_token_loss(hidden, weight.detach(), targets.ids, token_loss, **options)
+            loss, *_ = linear_token_loss(hidden, weight.detach(), targets.ids, token_loss, **options)
         if counted:
             accumulator.add("loss", loss / factors.scale, count=0)
         # An overlapped reduction waits for autograd to report each weight's gradient. A weight that is also
@@ -127,16 +147,20 @@ class LMHead:
 
 @torch.no_grad()
 def _observe(
-    accumulator: MetricAccumulator, tokens: Tokens, observed: dict[str, Tensor], fresh: Tensor
+    accumulator: MetricAccumulator, tokens: Tokens, observed: dict[str, Tensor], fresh: Tensor | None
 ) -> None:
-    """Add a chunk's tokens to the metrics. The gap is between the learner's logprob and the server's."""
-    gap = (tokens.logprob - tokens.rollout).abs()
-    accumulator.add("logprob_gap_mean", gap)
-    accumulator.add("fresh_gap_mean", gap.masked_fill(~fresh, 0), fresh.sum())
-    accumulator.add("rollout_kl", kl_estimate(tokens.rollout, tokens.logprob))
+    """Add a chunk's tokens to the metrics. `fresh` is None if no server sampled them."""
+    if fresh is not None:
+        gap = (tokens.logprob - tokens.rollout).abs()
+        accumulator.add("logprob_gap_mean", gap)
+        accumulator.add("fresh_gap_mean", gap.masked_fill(~fresh, 0), fresh.sum())
+        accumulator.add("rollout_kl", kl_estimate(tokens.rollout, tokens.logprob))
     accumulator.add("entropy", tokens.entropy)
     for name, values in observed.items():
-        accumulator.add(name, values)
+        if name == "teacher_kl" or name.startswith("loss/"):  # NaN marks a token that has no such value
+            accumulator.add(name, values.float().nan_to_num(0.0), (~values.isnan()).sum())
+        else:
+            accumulator.add(name, values)
 
 
 def _sequence_mean(inputs: Inputs, values: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from numpy.typing import NDArray
 from torch import Tensor
 
+from megarl import per_token
 from megarl.config.learner import ParallelConfig
 from megarl.errors import MegarlError
 from megarl.learner.attention.tiles import Tile, cut_into_tiles
@@ -57,6 +58,8 @@ class Targets:
     advantage: Tensor
     fresh: Tensor  # its staleness is 0: the policy version that the step starts from sampled it
     rollout_logprobs: Tensor  # the server's
+    values: dict[str, Tensor]  # further ones, by name
+    kept: tuple[Tensor, Tensor] | None  # on the host, the ids that each was sampled from, and how many
     proximal_logprobs: Tensor | None = None  # None: the training pass's own logprobs serve
     reference_logprobs: Tensor | None = None  # None: there is no reference model
 
@@ -156,7 +159,8 @@ def _targets(microbatch: Microbatch, layout: TokenLayout, cp_rank: int, device: 
     """Pick out the loss tokens whose rows this CP rank holds."""
     sequences = np.repeat(np.arange(len(microbatch.lengths)), microbatch.lengths)  # [T]
     source = np.flatnonzero(microbatch.loss_mask & (layout.owner[layout.row] == cp_rank))  # [R]
-    sequence = sequences[source]
+    sequence, values = sequences[source], per_token.select(microbatch.values, source)
+    kept = values.get(per_token.KEPT)
     return Targets(
         rows=_tensor(layout.held_by(cp_rank).searchsorted(layout.row[source]), device),
         ids=_tensor(microbatch.targets[source], device),
@@ -166,6 +170,10 @@ def _targets(microbatch: Microbatch, layout: TokenLayout, cp_rank: int, device: 
         advantage=_tensor(microbatch.advantages[source], device),
         fresh=_tensor(microbatch.staleness[source] == 0, device),
         rollout_logprobs=_tensor(microbatch.logprobs[source], device),
+        values={name: _tensor(each, device) for name, each in values.items() if isinstance(each, np.ndarray)},
+        kept=(torch.from_numpy(kept.items), torch.from_numpy(kept.sizes))
+        if isinstance(kept, per_token.Ragged)
+        else None,
     )
 
 

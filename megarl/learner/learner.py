@@ -23,6 +23,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
 from megarl.algorithms.checks import algorithm_problems
+from megarl.algorithms.losses import LOSSES
 from megarl.config.learner import ParallelConfig
 from megarl.config.schema import Config, RunConfig
 from megarl.errors import ConfigError
@@ -82,7 +83,9 @@ class Learner:
         copied = config.algorithm.kl_coef and not config.lora.rank  # with LoRA it is the model's own base
         reference = build_chunks(config, architecture, load, self._device) if copied else []
         self._reference = [chunk.requires_grad_(False).eval() for chunk in reference]
-        self._head = LMHead(architecture, config.algorithm, config.learner, config.rollout.temperature)
+        self._head = LMHead(
+            architecture, config.algorithm, config.learner, 1.0 if config.sft else config.rollout.temperature
+        )
         self._meter = ThroughputMeter(architecture, config.learner.peak_tflops, self._device)
         self._offload = Offload(self._models, self._reference, self._optimizer, self._device)
         saved = (
@@ -114,7 +117,9 @@ class Learner:
     def step(self, batch: Batch, step: int) -> Metrics:
         """Train on this rank's part of a batch. All ranks get the same metrics."""
         start, progress = time.perf_counter(), self._optimizer.progress
-        accumulator = MetricAccumulator(self._architecture, self._device)
+        accumulator = MetricAccumulator(
+            self._architecture, self._device, self._config.algorithm.loss not in LOSSES
+        )
         lr = learning_rate(progress.steps, self._config.optimizer, self._config.run.steps)
         scale = progress.scaler.scale
         # Skip updates with nothing to train. `loss_tokens` counts over all ranks, so all skip the same.
@@ -141,6 +146,16 @@ class Learner:
         if self._config.model.dtype == "float16":
             metrics["train/loss_scale"] = scale
         return metrics | self._meter.metrics(batch, time.perf_counter() - start, computed - prepared)
+
+    def mean_loss(self, batch: Batch) -> float:
+        """The mean cross-entropy of a batch's loss tokens. It changes nothing, and all ranks get the same."""
+        [update], total = batch.updates, torch.zeros((), dtype=torch.float64, device=self._device)
+        for logprobs in pipeline.forward(
+            self._models, self._prepare(update, first=True), self._head.full_logprobs
+        ):
+            total -= logprobs.sum(dtype=torch.float64)
+        dist.all_reduce(total)
+        return float(total) / self._config.parallel.tp / update.loss_tokens  # TP ranks have the same tokens
 
     def save(self, folder: Path, background: bool = False) -> None:
         """Write the weights and the optimizer into an existing folder.
@@ -187,7 +202,7 @@ class Learner:
         with self._adapters.switched_off():
             for inputs in updates:  # it chooses its own experts, so nothing is replayed
                 unrouted = [replace(each, packed=replace(each.packed, routes=None)) for each in inputs]
-                found = pipeline.forward(self._reference or self._models, unrouted, self._head.logprobs)
+                found = pipeline.forward(self._reference or self._models, unrouted, self._head.full_logprobs)
                 for index, logprobs in enumerate(found):
                     inputs[index].targets.reference_logprobs = logprobs
 

@@ -15,6 +15,7 @@ _MEANS = (
     "importance_clip_fraction",
     "rollout_kl",
     "reference_kl",
+    "teacher_kl",
     "logprob_gap_mean",
     "fresh_gap_mean",
     "route_mismatch",
@@ -27,7 +28,9 @@ _PEAKS = {"logprob_gap_mean": "logprob_gap_max", "fresh_gap_mean": "fresh_gap_ma
 class MetricAccumulator:
     """Accumulates one step's means over all ranks. Each token must be added on one rank only."""
 
-    def __init__(self, architecture: Architecture, device: torch.device) -> None:
+    def __init__(self, architecture: Architecture, device: torch.device, own_loss: bool = False) -> None:
+        """With `own_loss`, the user's loss may add means under names that only some ranks see."""
+        self._own: dict[str, Tensor] | None = {} if own_loss else None  # by name, the sum and the count
         self._sums, self._counts, self._peaks = torch.zeros(
             3, len(_MEANS), dtype=torch.float64, device=device
         )
@@ -36,6 +39,11 @@ class MetricAccumulator:
 
     def add(self, name: str, values: Tensor, count: Tensor | int | None = None) -> None:
         """Add to a mean. Unless `count` says otherwise, each of the values counts once."""
+        if name not in _MEANS and self._own is not None:
+            totals = self._own.setdefault(name, self._sums.new_zeros(2))
+            totals[0] += values.detach().sum(dtype=torch.float64)
+            totals[1] += values.numel() if count is None else count
+            return
         index, values = _MEANS.index(name), values.detach()
         self._sums[index] += values.sum(dtype=torch.float64)
         self._counts[index] += values.numel() if count is None else count
@@ -63,7 +71,7 @@ class MetricAccumulator:
         dist.all_reduce(totals)
         dist.all_reduce(self._peaks, dist.ReduceOp.MAX)
         sums, counts, load = totals.cpu().split([len(_MEANS), len(_MEANS), self._load.numel()])
-        metrics = {}
+        metrics = self._own_means()
         for name, total, count, peak in zip(_MEANS, sums, counts, self._peaks.tolist(), strict=True):
             if count:
                 metrics[name] = float(total / count)
@@ -74,3 +82,14 @@ class MetricAccumulator:
             metrics["expert_load_max"] = float((load.amax(1) / load.mean(1)).mean())
             metrics["experts_idle"] = float((load == 0).double().mean())
         return {f"train/{name}": value for name, value in metrics.items()}
+
+    def _own_means(self) -> Metrics:
+        if self._own is None:
+            return {}
+        by_rank: list[dict[str, Tensor]] = [{}] * dist.get_world_size()
+        dist.all_gather_object(by_rank, {name: totals.cpu() for name, totals in self._own.items()})
+        names = sorted({name for theirs in by_rank for name in theirs})
+        totals = {
+            name: torch.stack([each[name] for each in by_rank if name in each]).sum(0) for name in names
+        }
+        return {name: float(total / count) for name, (total, count) in totals.items() if count}

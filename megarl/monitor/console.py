@@ -22,6 +22,7 @@ from megarl.rundir.samples import Example, excerpt
 # The label, metric and format of each figure in a step's line.
 _FIGURES = (
     ("reward", "rollout/reward", ".3f"),
+    ("teacher kl", "train/teacher_kl", ".3f"),
     ("gap", "train/logprob_gap_max", ".1e"),
     ("stale", "rollout/staleness_max", ".0f"),
     ("grad", "train/grad_norm", "<7.3g"),
@@ -96,7 +97,8 @@ class Console:
         self._progress.update(self._task, completed=step)
         width = len(str(self._steps))
         line = Text(f"step {step:>{width}}/{self._steps}", "")
-        for label, key, form in _FIGURES:
+        supervised = [] if "train/logprob_gap_max" in metrics else [("loss", "train/loss", ".4f")]
+        for label, key, form in (*supervised, *_FIGURES):
             if key in metrics:
                 line.append(f"  {label} ", "dim").append(format(metrics[key], form))
         line.append(

@@ -130,7 +130,11 @@ class Monitor:
                 self._console.examples(examples)
         if metrics.get("train/skipped_updates"):
             self.warn(f"step {step} skipped an update, whose gradient was not finite")
-        self._steps_without_signal = 0 if metrics["rollout/signal"] else self._steps_without_signal + 1
+        self._steps_without_signal = (
+            0
+            if metrics.get("rollout/signal", 1) or "train/teacher_kl" in metrics
+            else self._steps_without_signal + 1
+        )
         if self._steps_without_signal and self._steps_without_signal % _STEPS_WITHOUT_SIGNAL == 0:
             self.warn(
                 f"for {self._steps_without_signal} steps the responses to each prompt have all had the same "
@@ -149,7 +153,10 @@ class Monitor:
             self._journal.complete_step(
                 {"step": step} | metrics | {"perf/eval_seconds": self._seconds["eval"]}
             )
-        self.say(f"held-out reward at step {step}: {describe_evaluation(metrics)}", "bold")
+        if "eval/loss" in metrics:
+            self.say(f"held-out loss at step {step}: {metrics['eval/loss']:.4f}", "bold")
+        if "eval/reward" in metrics:
+            self.say(f"held-out reward at step {step}: {describe_evaluation(metrics)}", "bold")
         if self._console:
             self._console.examples(examples)
 

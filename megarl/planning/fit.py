@@ -1,5 +1,6 @@
 """Why a job would run out of memory on given hardware."""
 
+from megarl.config.rollout import ServersConfig
 from megarl.config.schema import Config
 from megarl.models import Architecture
 from megarl.planning.hardware import GIB, MemorySize
@@ -44,13 +45,15 @@ def phase_problems(phases: dict[str, PhaseMemory], gpu: MemorySize) -> list[str]
     ]
 
 
-def server_problems(config: Config, architecture: Architecture, gpu: MemorySize) -> list[str]:
+def server_problems(
+    config: Config, architecture: Architecture, gpu: MemorySize, servers: ServersConfig
+) -> list[str]:
     """Report if a server's KV cache, beside its weights, cannot hold the longest sequence."""
     longest, _ = longest_sequence(config, architecture, training=True)
     if config.data.max_prompt_tokens and not config.agent.enabled:
         response = max(config.rollout.max_new_tokens, held_out_tokens(config.eval, config.rollout))
         longest = min(longest, config.data.max_prompt_tokens + response)
-    servers, dtype = config.rollout.servers, config.model.dtype
+    dtype = config.model.dtype
     if (tokens := cache_tokens(servers, architecture, dtype, gpu.bytes, sleeping_learner(config))) >= longest:
         return []
     weights = server_weights(servers, architecture, dtype)

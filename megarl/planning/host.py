@@ -41,7 +41,7 @@ def host_bytes(config: Config, architecture: Architecture, ranks: int, placement
     ]
     by_rank = (stages[rank * len(stages) // ranks] for rank in range(ranks))  # stages vary slowest
     learner = max(map(sum, itertools.batched(by_rank, placement.ranks_per_node)))
-    if config.run.device == "cuda" or servers.urls or config.cluster.ray_address:
+    if config.run.device == "cuda" or not config.generates or servers.urls or config.cluster.ray_address:
         return learner
     served = server_weights(servers, architecture, config.model.dtype) * servers.tp * servers.count
     if placement.server_nodes:

@@ -35,7 +35,7 @@ def cache_tokens(
     caches = [block.cache(ServerRanks(servers.tp, servers.ep, flags)) for _, block in architecture.blocks]
     weights = server_weights(servers, architecture, dtype) - flags.get("cpu_offload_gb", 0) * 1024 * _MIB
     weights += sum(cache.fixed for cache in caches) * width
-    room = static_bytes(servers, architecture, gpu_bytes, taken) - max(weights, 0)
+    room: float = static_bytes(servers, architecture, gpu_bytes, taken) - max(weights, 0)
     if state := sum(cache.state_bytes for cache in caches):
         room -= _room_for_states(flags, state, room)
     token = sum(cache.token for cache in caches) * _CACHE_WIDTHS.get(flags.get("kv_cache_dtype", ""), width)

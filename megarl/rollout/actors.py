@@ -15,7 +15,8 @@ import ray
 from megarl.algorithms.advantages import ADVANTAGES
 from megarl.cluster.placement import Places, live_nodes
 from megarl.cluster.resources import check_resources, reserving
-from megarl.config.schema import Config
+from megarl.config.rollout import ServersConfig
+from megarl.config.schema import POLICY_POOL, Config
 from megarl.data.tokenizer import import_without_torch
 from megarl.inference.external import ExternalServer, external_endpoints
 from megarl.inference.fleet import Supervisor
@@ -34,12 +35,14 @@ _UNLIMITED = 1_000_000
 
 
 def start_actors(
-    config: Config, architecture: Architecture, spec: ServerSpec, places: Places
+    config: Config, architecture: Architecture, specs: dict[str, ServerSpec], places: Places
 ) -> tuple[Any, Callable[[], None]]:
-    """Begin to start all the actors.
+    """Begin to start all the actors. `specs` has the policy's servers, and the teachers'.
 
     Returns the controller's handle, with which they live, and a function that waits for the controller.
     """
+
+    spec = specs[POLICY_POOL]
 
     def actor(kind: type, name: str, arguments: tuple[Any, ...], **options: Any) -> Any:
         remote = ray.remote(kind).options(name=name, **{"max_concurrency": _UNLIMITED} | options)
@@ -54,16 +57,24 @@ def start_actors(
     lasting = {"max_restarts": -1, "max_concurrency": 4}
     servers = {
         name: [
-            actor(ServerActor, f"{name}.supervisor-{n}", (name, spec), **lasting | at)
+            actor(ServerActor, f"{name}.supervisor-{n}", (name, specs[pool]), **lasting | at)
             for n, at in enumerate(reserving(reserved.server, part) for part in parts)
         ]
-        for name, parts in ((f"server-{number}", parts) for number, parts in enumerate(places.servers))
+        for pool, members in places.servers.items()
+        for name, parts in ((f"{pool}-{number}", parts) for number, parts in enumerate(members))
     }
     workers = {
         f"worker-{number}": actor(_WorkerActor, f"worker-{number}", (config, architecture, spec.model), **at)
         for number, at in zip(range(config.rollout.workers), itertools.cycle(homes))
     }
-    arguments = config, workers, servers, external_endpoints(spec.servers)
+    external = [
+        (each, spec.servers)
+        for each in external_endpoints(POLICY_POOL, spec.servers.urls)
+        if config.generates
+    ]
+    for pool, teacher in config.teacher.pools.items():
+        external += [(each, teacher.servers) for each in external_endpoints(pool, teacher.urls)]
+    arguments = config, workers, servers, external
     home = reserving(reserved.controller, places.beside_learner[0])
     controller = actor(_ControllerActor, CONTROLLER, arguments, **home)
     remote: Remote[Controller] = Remote(CONTROLLER, controller)
@@ -89,6 +100,7 @@ class RemoteWorker(Remote[Worker], Worker):
     notices = forward(Worker.notices)
     collect = forward(Worker.collect)
     evaluate = forward(Worker.evaluate)
+    demonstrate = forward(Worker.demonstrate)
     pack = forward(Worker.pack)
     examples = forward(Worker.examples)
     expert_load = forward(Worker.expert_load)
@@ -116,7 +128,10 @@ class RemoteSupervisor(Remote[ServerProcess]):
 def _runs_user_code(config: Config) -> bool:
     """Whether a worker imports any of the user's functions. Rewards have processes of their own."""
     return bool(
-        config.agent.enabled or config.filter.function or config.algorithm.advantage not in ADVANTAGES
+        config.agent.enabled
+        or config.rollout.function
+        or config.filter.function
+        or config.algorithm.advantage not in ADVANTAGES
     )
 
 
@@ -142,12 +157,10 @@ class _ControllerActor(Controller):
         config: Config,
         workers: dict[str, Any],
         servers: dict[str, list[Any]],
-        external: list[Endpoint],
+        external: list[tuple[Endpoint, ServersConfig]],
     ) -> None:
         settle(log, directory)
-        supervisors: dict[str, Supervisor] = {
-            e.name: ExternalServer(e, config.rollout.servers) for e in external
-        }
+        supervisors: dict[str, Supervisor] = {e.name: ExternalServer(e, servers) for e, servers in external}
         for name, handles in servers.items():
             parts = [RemoteSupervisor(name, handle) for handle in handles]
             supervisors[name] = SpanningServer(parts) if len(parts) > 1 else parts[0]

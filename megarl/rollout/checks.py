@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator
 
 from megarl.algorithms.advantages import ADVANTAGES
-from megarl.config.rollout import ServersConfig
+from megarl.algorithms.losses import LOSSES
+from megarl.config.rollout import LARGEST_TOP_K, ServersConfig
 from megarl.config.schema import Config
 from megarl.config.server_flags import flag_name, server_flag_problems
 from megarl.inference.sglang_flags import find_flag, given_flags, parse_flag, server_settings
@@ -36,19 +37,44 @@ _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 def rollout_problems(config: Config, architecture: Architecture | None) -> list[str]:
     """List the problems. `architecture` is None if the model could not be read, which skips its checks."""
-    rollout, servers, problems = config.rollout, config.rollout.servers, []
-    if rollout.top_p != 1 or rollout.top_k != -1:
-        problems.append(
-            "rollout.top_p must be 1 and rollout.top_k -1: the learner takes logprobs over the whole "
-            "vocabulary, so truncated sampling would bias the gradient"
-        )
-    if rollout.group_size == 1 and config.algorithm.advantage in ADVANTAGES:
-        problems.append("rollout.group_size must be above 1: an advantage compares a group's responses")
+    rollout, servers, problems = config.rollout, config.rollout.servers, list(_sampling_problems(config))
     if servers.tp % servers.ep:
         problems.append(f"rollout.servers.ep ({servers.ep}) must divide rollout.servers.tp ({servers.tp})")
     replay = architecture is not None and replays_routes(rollout, architecture)
     problems += [f"rollout.servers.args.{problem}" for problem in _flag_problems(config, replay)]
     return problems + (_model_problems(config, architecture) if architecture else [])
+
+
+def _sampling_problems(config: Config) -> Iterator[str]:
+    """Check how the kinds of rollout and of training go together."""
+    rollout, algorithm, teachers = config.rollout, config.algorithm, config.teacher.pools
+    most = server_settings(rollout.servers.args).get("sampling_mask_max_tokens", LARGEST_TOP_K)
+    if rollout.kept_tokens > most:
+        yield f"rollout.top_k must be at most {most}, the servers' sampling_mask_max_tokens"
+    if rollout.kept_tokens == 1:
+        yield "rollout.top_k: 1 is greedy, so every logprob is 0 and there is no gradient"
+    compares = config.has_reward and algorithm.advantage in ADVANTAGES.keys() - {"none"}
+    if rollout.group_size == 1 and compares:
+        yield "rollout.group_size must be above 1: an advantage compares a group's responses"
+    given = {"agent": config.agent.enabled, "rollout.function": rollout.function, "teacher": teachers}
+    if config.sft:
+        yield from (
+            f"algorithm.loss: sft samples nothing, so it cannot have {key}" for key in given if given[key]
+        )
+    if config.agent.enabled:
+        if rollout.function:
+            yield "rollout.function and agent are two kinds of rollout; choose one"
+        if rollout.stop:
+            yield "rollout.stop does not apply to an agent, which sends stop strings with its requests"
+    if algorithm.distill_coef and not teachers:
+        yield "algorithm.distill_coef needs teacher.path or teacher.urls"
+    if teachers and not config.has_reward:
+        if not algorithm.distill_coef and algorithm.loss in LOSSES:
+            yield "with a teacher and no reward, algorithm.distill_coef must be above 0, or nothing is learnt"
+        if config.data.eval is not None:
+            yield "data.eval needs a reward.function; with algorithm.advantage: none it is not trained on"
+        if config.filter.equal_rewards:
+            yield "filter.equal_rewards would drop every group, as there is no reward"
 
 
 def _flag_problems(config: Config, replay: bool) -> Iterator[str]:
@@ -82,25 +108,24 @@ def _flag_problems(config: Config, replay: bool) -> Iterator[str]:
         yield f"dtype: {served} cannot hold the learner's {config.model.dtype} weights; set model.dtype"
     if (groups := settings.get("attn_dp_size", 1)) < 1 or servers.tp % groups:
         yield f"attn_dp_size ({groups}) must divide rollout.servers.tp ({servers.tp})"
-    elif groups > 1 and config.run.device == "cpu":
-        yield "attn_dp_size above 1 needs run.device: cuda"
 
 
 def _model_problems(config: Config, architecture: Architecture) -> list[str]:
     """Check the lengths and the servers' parallel sizes against the model."""
     rollout, problems = config.rollout, []
     room, limit = longest_prompt(config, architecture)
-    if room < 1 and not config.agent.enabled:  # an agent's reply is cut to what room there is
+    # An agent's reply is cut to what room there is.
+    if room < 1 and not config.agent.enabled and not config.sft:
         problems.append(
             f"rollout.max_new_tokens ({rollout.max_new_tokens}) leaves no room for a prompt in {limit}"
         )
     room, limit = longest_prompt(config, architecture, training=False)
     if room < 1 and config.eval.max_new_tokens and not config.agent.enabled:
         problems.append(f"eval.max_new_tokens leaves no room for a prompt in {limit}")
-    return problems + list(dict.fromkeys(_server_problems(rollout.servers, architecture)))
+    return problems + list(dict.fromkeys(block_problems(rollout.servers, architecture)))
 
 
-def _server_problems(servers: ServersConfig, architecture: Architecture) -> Iterator[str]:
+def block_problems(servers: ServersConfig, architecture: Architecture) -> Iterator[str]:
     """Check the servers' settings against what the family and each of its blocks allow."""
     flags = server_settings(servers.args)
     settings = flags | {"tp_size": servers.tp, "ep_size": servers.ep}

@@ -78,10 +78,7 @@ class RolloutClient:
         if ready is _Unanswered.NEEDS_WEIGHTS:
             return NeedsWeights()
         report = self._call(Controller.make_batch, self._shard.layout, dump)
-        fetched = _attempt(self._fetch)
-        # A worker may have died when only some ranks had their parts. Then none may begin the step.
-        failures = self._ranks.all_gather(fetched if isinstance(fetched, _CallFailed) else None)
-        batch, schedule = self._unless_failed(next(filter(None, failures), fetched))
+        batch, schedule = self._fetch_together()
         self._schedule_before, self._schedule = self._schedule, schedule
         return batch, report
 
@@ -109,6 +106,11 @@ class RolloutClient:
             return None
         return outcome.value if isinstance(outcome, _Answered) else NeedsWeights()
 
+    def held_out_batch(self) -> Batch | None:
+        """For SFT, this rank's part of the held-out rows, or None if none can be used."""
+        packed = self._call(Controller.make_held_out_batch, self._shard.layout)
+        return self._fetch_together()[0] if packed else None
+
     def save(self, folder: Path) -> None:
         """Write the rollout side's part of a checkpoint.
 
@@ -129,6 +131,12 @@ class RolloutClient:
     def restore(self, folder: Path, *, keep_samples: bool) -> None:
         """Go on from what `save` wrote. Without `keep_samples`, the open prompts start afresh."""
         self._call(Controller.restore, folder, keep_samples)
+
+    def _fetch_together(self) -> tuple[Batch, dict[str, Any] | None]:
+        fetched = _attempt(self._fetch)
+        # A worker may have died when only some ranks had their parts. Then none may begin the step.
+        failures = self._ranks.all_gather(fetched if isinstance(fetched, _CallFailed) else None)
+        return self._unless_failed(next(filter(None, failures), fetched))
 
     def _fetch(self) -> tuple[Batch, dict[str, Any] | None]:
         """Fetch this rank's part of the batch from the object store, and on rank 0 the schedule too."""

@@ -22,10 +22,9 @@ lengths and references, so its time and memory do not grow with them. Evaluation
 """
 
 import asyncio
-import functools
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,14 +33,14 @@ from megarl.config.plugins import import_object
 from megarl.config.schema import Config
 from megarl.data.dataset import PromptDataset, held_out_prompts, training_prompts
 from megarl.evaluation.metrics import Evaluation, summarise, write_trajectories
-from megarl.inference.fleet import Fleet, Supervisor
-from megarl.inference.sleep import ColocatedServers
+from megarl.inference.fleet import Supervisor
 from megarl.processes.tasks import gather_or_cancel
 from megarl.records import Batch, BatchLayout, DroppedPrompt, Endpoint, Metrics, Reference, Resident
 from megarl.rollout.buffer import OldestFirst
 from megarl.rollout.collector import Collector
 from megarl.rollout.metrics import StepReport, WorkerCounts, step_metrics
 from megarl.rollout.packed_step import PackedStep, pack_step
+from megarl.rollout.servers import Fleets
 from megarl.rollout.staleness import Drop, StalenessSchedule
 from megarl.rollout.worker import Worker
 from megarl.rundir.samples import is_shown
@@ -65,14 +64,9 @@ class Controller:
     ) -> None:
         self._config, self._workers = config, workers
         self._notices: list[str] = []
-        self._colocated = ColocatedServers(supervisors, config.sync.timeout)
-        fleet = functools.partial(
-            Fleet, config.rollout.servers, announce=self._announce, notify=self._notices.append
-        )
-        if config.cluster.colocate:
-            self._fleet = fleet(self._colocated.supervisors, starting=self._colocated.starting)
-        else:
-            self._fleet = fleet(supervisors)
+        self._fleets = Fleets(config, supervisors, workers, self._notices.append)
+        self._fleet = self._fleets.policy
+        self._evaluating = False
         self._collector: Collector | None = None
         self._batches: list[list[Reference[Batch]]] = []  # [data rank][pipeline stage]
         self._packing: asyncio.Task[PackedStep] | None = None  # the next step's, while this one trains
@@ -96,13 +90,13 @@ class Controller:
             steps=config.run.steps,
         )
         self._collector = Collector(schedule, self._prompts, self._workers)
-        self._collector.spawn(self._fleet.run())
+        self._collector.spawn(self._fleets.run())
         self._collector.spawn(self._start_workers())
 
     async def started(self) -> None:
         """Wait until the workers and the servers are ready for the first weights."""
         await self._workers_started.wait()
-        await self._fleet.all_started.wait()
+        await self._fleets.started()
 
     @property
     def collector(self) -> Collector:
@@ -117,14 +111,15 @@ class Controller:
             raise self._collector.error
         notices = self._notices.copy()
         self._notices.clear()
-        servers = f"{len(self._fleet.running)} of {self._config.rollout.servers.total} servers up"
-        return Status(self._fleet.needs_weights, notices, f"{servers}, {self._collector.summary}")
+        needs_weights = self._fleet.needs_weights and self._uses_servers
+        return Status(needs_weights, notices, f"{self._fleets.summary}, {self._collector.summary}")
 
     async def pause(self, version: int) -> list[Endpoint]:
         """Stop all generation, and return the servers that do not have this policy version yet."""
         self._paused_at = time.monotonic()
         await self.collector.pause()
-        return self._fleet.begin_sync(version)
+        due = self._fleet.begin_sync(version)
+        return due if self._uses_servers else []
 
     async def resume(self, version: int, servers: list[Endpoint], failed: Mapping[str, str]) -> Metrics:
         """Generate again, now that `servers` were sent this version. The `failed` ones are restarted."""
@@ -140,7 +135,7 @@ class Controller:
         """Have colocated servers hold just this much GPU memory. With less than all, generation stops."""
         if resident < Resident.EVERYTHING:
             await self.collector.drain()
-        await self._colocated.keep(resident)
+        await self._fleets.colocated.keep(resident)
 
     async def wait_for_batch(self) -> None:
         """Wait until the next step's groups are ready. It takes none, so a run may safely stop here."""
@@ -153,7 +148,7 @@ class Controller:
         assert packed.layout == layout, "a run has one layout"
         taken = await self.collector.take()
         entries, version, self._batches = taken.entries, taken.step - 1, packed.batches
-        self._fleet.stepped()
+        self._fleets.stepped()
         more = taken.step < self._config.run.steps
         self._packing = self.collector.spawn(self._pack_next(layout)) if more else None
 
@@ -163,7 +158,7 @@ class Controller:
         for notices in await gather_or_cancel(worker.notices() for worker in self._workers):
             self._notices.extend(notices)
         return StepReport(
-            metrics=step_metrics(entries, version, taken.drops, self._counts_at_batch - before),
+            metrics=step_metrics(entries, version, taken.drops, self._counts_at_batch - before, self._config),
             on_policy=all(entry.oldest_version == version for entry in entries),
             examples=packed.examples,
             dropped=[self._describe(drop) for drop in taken.drops if not self.collector.repeats(drop)],
@@ -181,10 +176,24 @@ class Controller:
 
     async def evaluate(self, trajectories: Path) -> Evaluation:
         """Run the held-out prompts. They bypass the schedule, so the order of training does not change."""
+        self._evaluating = True
         groups = await gather_or_cancel(map(self._evaluate_set, self._held_out.values()))
+        self._evaluating = False
         sets = dict(zip(self._held_out, groups, strict=True))
         await asyncio.to_thread(write_trajectories, trajectories, sets)
         return summarise(sets, self._config.eval)
+
+    async def make_held_out_batch(self, layout: BatchLayout) -> bool:
+        """For SFT, pack all held-out rows as one update, for `batch`. False if none can be used."""
+        rows = dict(
+            enumerate(prompts[row] for prompts in self._held_out.values() for row in range(len(prompts)))
+        )
+        if entries := await self._workers[0].demonstrate(rows):
+            packed = await pack_step(
+                self._workers, entries, replace(layout, updates=1), version=0, with_snapshot=False
+            )
+            self._batches = packed.batches
+        return bool(entries)
 
     async def save(self, folder: Path) -> None:
         """Write the rollout side's part of a checkpoint."""
@@ -203,6 +212,11 @@ class Controller:
         await self.collector.close()
         if self._workers_started.is_set():
             await gather_or_cancel(worker.close() for worker in self._workers)
+
+    @property
+    def _uses_servers(self) -> bool:
+        """SFT generates only in an evaluation, so its servers are sent weights only then."""
+        return self._evaluating or not self._config.sft
 
     async def _start_workers(self) -> None:
         await gather_or_cancel(worker.start() for worker in self._workers)
@@ -223,9 +237,6 @@ class Controller:
         entries, step = await self.collector.wait(), self.collector.next_step
         shown = is_shown(step) or step == self._config.run.steps
         return await pack_step(self._workers, entries, layout, version=step - 1, with_snapshot=shown)
-
-    async def _announce(self, servers: list[Endpoint]) -> None:
-        await gather_or_cancel(worker.set_servers(servers) for worker in self._workers)
 
     async def _counts(self) -> WorkerCounts:
         return sum(await gather_or_cancel(worker.counts() for worker in self._workers), WorkerCounts())

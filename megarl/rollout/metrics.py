@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from megarl.config.schema import Config
 from megarl.records import DroppedPrompt, DropReason, Metrics
 from megarl.rewards.scores import FAILURES
 from megarl.rollout.buffer import Entry
@@ -49,14 +50,18 @@ class WorkerCounts:
         return WorkerCounts(*(operation(getattr(self, f.name), getattr(other, f.name)) for f in fields(self)))
 
 
-def step_metrics(entries: list[Entry], version: int, drops: list[Drop], counts: WorkerCounts) -> Metrics:
+def step_metrics(
+    entries: list[Entry], version: int, drops: list[Drop], counts: WorkerCounts, config: Config
+) -> Metrics:
     """The metrics of the step that trains `version` on `entries`. `counts` are since the last step."""
     rewards = [reward for entry in entries for reward in entry.rewards]
     staleness = [version - entry.oldest_version for entry in entries]
     scored = max(counts.scored_responses, 1)
-    return {
+    rewarded = {
         "rollout/reward": statistics.fmean(rewards),
         "rollout/signal": statistics.fmean(len(set(entry.rewards)) > 1 for entry in entries),
+    }
+    return (rewarded if config.has_reward else {}) | {
         "rollout/response_tokens": sum(sum(entry.loss_tokens) for entry in entries) / len(rewards),
         "rollout/tokens": sum(length + 1 for entry in entries for length in entry.lengths),
         "rollout/sequences": sum(len(entry.lengths) for entry in entries) / len(rewards),

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from megarl import per_token
 from megarl.records import Batch, BatchLayout, Group, Microbatch, Trajectory, Update
 from megarl.rollout.bins import BinPacker, Forest
 from megarl.rollout.prefix_tree import PrefixTree, digest_length, prefix_digests
@@ -194,6 +195,9 @@ def _microbatch(
         routes=None,
         episode_tokens=np.array(episode_tokens, np.int32),
         rows=rows,
+        values=per_token.concatenate(
+            [(len(t.tokens) - 1, per_token.select(t.values, slice(1, None))) for t in members]
+        ),
     )
 
 

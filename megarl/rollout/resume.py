@@ -5,10 +5,10 @@ Those are a finished group, or the partial rollouts that will become one. The fi
 """
 
 import shutil
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from megarl import per_token
 from megarl.inference.generation import Generation
 from megarl.records import Draw, Group, Trajectory
 from megarl.storage.tree import read_tree, write_tree
@@ -42,16 +42,28 @@ def samples_file(folder: Path, draw: Draw) -> Path:
 
 def write_samples(path: Path, samples: Samples) -> None:
     if isinstance(samples, Group):
-        write_tree(path, {"group": asdict(samples)})
+        write_tree(
+            path, {"group": vars(samples) | {"trajectories": list(map(_stored, samples.trajectories))}}
+        )
     else:
-        write_tree(path, {"generations": [vars(generation) for generation in samples]})
+        write_tree(path, {"generations": list(map(_stored, samples))})
 
 
 def read_samples(path: Path) -> Samples:
     tree = read_tree(path)
     if group := tree.get("group"):
-        return Group(**group | {"trajectories": [Trajectory(**fields) for fields in group["trajectories"]]})
-    return [Generation(**fields) for fields in tree["generations"]]
+        return Group(
+            **group | {"trajectories": [Trajectory(**_restored(each)) for each in group["trajectories"]]}
+        )
+    return [Generation(**_restored(fields)) for fields in tree["generations"]]
+
+
+def _stored(sample: Trajectory | Generation) -> dict[str, Any]:
+    return vars(sample) | {"values": per_token.stored(sample.values)}
+
+
+def _restored(fields: dict[str, Any]) -> dict[str, Any]:
+    return fields | {"values": per_token.restored(fields.get("values", {}))}  # format 1 has none
 
 
 def unscored(group: Group) -> list[Generation]:
@@ -65,6 +77,11 @@ def unscored(group: Group) -> list[Generation]:
             versions=t.versions[t.loss_mask].tolist(),
             routes=[] if t.routes is None else [t.routes],
             stopped=not t.truncated,
+            values={
+                name: each[t.loss_mask]
+                for name, each in t.values.items()
+                if name != per_token.TEACHER_LOGPROB
+            },
         )
         for t in group.trajectories
     ]

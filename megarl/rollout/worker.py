@@ -5,6 +5,7 @@ store. Later it packs a step's groups into batches. The controller only ever see
 """
 
 import asyncio
+import contextlib
 import copy
 import statistics
 from collections import Counter
@@ -12,11 +13,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from megarl.agents.sampler import AgentSampler
+from megarl.agents.rollout import AgentRollout
 from megarl.agents.sandbox.loop import Reserve
 from megarl.algorithms.advantages import with_advantages
 from megarl.config.plugins import import_object
-from megarl.config.schema import Config
+from megarl.config.schema import POLICY_POOL, Config
 from megarl.data.files import Prompt
 from megarl.data.order import sample_seed
 from megarl.data.tokenizer import TooLong
@@ -34,8 +35,13 @@ from megarl.rollout.packing import GroupSizes, UpdatePlan, pack
 from megarl.rollout.resume import Samples, read_samples, unscored, write_samples
 from megarl.rollout.staleness import Drop
 from megarl.rundir.samples import Example, example_of, expert_load, write_dump
+from megarl.sampling.demonstrations import Demonstration
+from megarl.sampling.function import FunctionRollout
+from megarl.sampling.policy import Policy
 from megarl.sampling.responses import EvalGroup
+from megarl.sampling.rollouts import Rollout, SingleTurn
 from megarl.sampling.sampler import Sampler, Unscored
+from megarl.sampling.tokenizer import load_tokenizer
 
 
 class Store(Protocol):
@@ -58,6 +64,7 @@ class Worker:
         """`reserve` says how long to wait before creating an agent's sandbox."""
         self._config, self._architecture, self._model = config, architecture, model
         self._store, self._reserve = store, reserve
+        self._started = asyncio.Event()
         self._unfinished: dict[Draw, list[Generation]] = {}
 
     async def start(self) -> None:
@@ -70,6 +77,7 @@ class Worker:
         self._user_filter: Callable[[Group], str | None] | None = (
             import_object(config.filter.function) if config.filter.function else None
         )
+        self._started.set()
 
     async def close(self) -> None:
         """End the episodes under way, the reward's processes and the connections to servers."""
@@ -83,14 +91,18 @@ class Worker:
     async def drain(self) -> None:
         """Cut off all requests until `resume`, and wait until their tokens are in the partial rollouts."""
         await self._client.drain()
+        await self._sampler.teachers.finish()
 
     async def resume(self, version: int) -> None:
         """Send requests again, to servers that now have this policy version."""
         self._client.balancer.resume(version)
+        self._sampler.teachers.resume()
 
-    async def set_servers(self, servers: list[Endpoint]) -> None:
-        """Use these servers from now on. Requests to any other are sent again."""
-        self._client.balancer.set_servers(servers)
+    async def set_servers(self, servers: list[Endpoint], pool: str = POLICY_POOL) -> None:
+        """Use these servers for the policy, or for a teacher. Requests to any other are sent again."""
+        await self._started.wait()  # a teacher's servers may be up before this worker is
+        client = self._client if pool == POLICY_POOL else self._sampler.teachers.clients[pool]
+        client.balancer.set_servers(servers)
 
     async def counts(self) -> WorkerCounts:
         """This worker's running totals."""
@@ -128,6 +140,17 @@ class Worker:
     async def evaluate(self, prompts: dict[int, Prompt]) -> list[EvalGroup]:
         """Generate and score held-out prompts, which are given by row."""
         return await self._sampler.evaluate(prompts)
+
+    async def demonstrate(self, prompts: dict[int, Prompt]) -> list[Entry]:
+        """For SFT's held-out loss, the groups of those of these rows that have an answer and fit."""
+        entries = []
+        for row, prompt in prompts.items():
+            with contextlib.suppress(TooLong, Rejected):
+                group = await self._sampler.finish(
+                    prompt, 0, self._sampler.begin(prompt, [0]), ServerAffinity()
+                )
+                entries.append(_entry(Draw(0, row, row), group, self._store.put(group)))
+        return entries
 
     async def pack(
         self, groups: dict[int, Reference[Group]], plans: list[UpdatePlan], layout: BatchLayout, version: int
@@ -185,7 +208,7 @@ class Worker:
         if saved:
             restored = read_samples(saved)
             if isinstance(restored, Group):
-                if self._config.agent.enabled:  # an episode's reward cannot be had from its tokens
+                if not self._sampler.rollout.can_score_again:
                     return restored
                 # The reward may have changed in ways that no digest shows: a service, a library, a data file.
                 restored = unscored(restored)
@@ -219,9 +242,14 @@ def _entry(draw: Draw, group: Group, payload: Reference[Group]) -> Entry:
 async def start_sampler(
     config: Config, architecture: Architecture, model: Path, client: InferenceClient, reserve: Reserve
 ) -> Sampler:
-    """Start the sampler that the config asks for: of single responses, or of an agent's episodes."""
+    """Start a sampler with the kind of rollout that the config asks for."""
     scorer = Scorer(config.reward, max(config.rollout.group_size, config.eval.samples))
-    parts = config, architecture, model, client, scorer
-    sampler = AgentSampler(*parts, reserve) if config.agent.enabled else Sampler(*parts)
+    policy = Policy(config, architecture, load_tokenizer(config, architecture, model), client, scorer)
+    rollout: Rollout = SingleTurn(policy)
+    if config.agent.enabled:
+        rollout = AgentRollout(policy, reserve)
+    elif config.rollout.function:
+        rollout = FunctionRollout(policy)
+    sampler = Sampler(policy, Demonstration(policy) if config.sft else rollout, rollout)
     await sampler.start()
     return sampler

@@ -3,9 +3,11 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from megarl.per_token import Column
 from megarl.records import Group
 
 _KEPT_CHARACTERS = 4000
@@ -70,8 +72,14 @@ def write_dump(path: Path, groups: list[Group]) -> None:
                     "advantage": t.advantage,
                     "text": t.text,
                     "branch": t.branch,
+                    "values": {name: _plain(column) for name, column in t.values.items()},
                 }
                 file.write(json.dumps(line) + "\n")
+
+
+def _plain(column: Column) -> list[Any]:
+    """A per-token value as JSON can hold it, with null where a token has none."""
+    return [None if value != value else value for value in column.tolist()]  # only NaN differs from itself
 
 
 def excerpt(text: str, characters: int = _KEPT_CHARACTERS) -> str:

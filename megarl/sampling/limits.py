@@ -36,7 +36,7 @@ def longest_prompt(config: Config, architecture: Architecture, *, training: bool
     """The most tokens that a prompt may have, and what sets that limit."""
     length, name = longest_sequence(config, architecture, training=training)
     response = config.rollout.max_new_tokens if training else held_out_tokens(config.eval, config.rollout)
-    limits = [(length - response, name)]
+    limits = [(length - (0 if config.sft and training else response), name)]
     if training and config.data.max_prompt_tokens:
         limits.append((config.data.max_prompt_tokens, "data.max_prompt_tokens"))
     return min(limits)

@@ -13,7 +13,8 @@ The calls are separate so that the caller holds the generations while they grow.
 partial rollouts, and a resumed run passes them straight to `finish`. Weight syncs are not seen here:
 `InferenceClient.complete` carries a generation through them.
 
-`evaluate` takes the same path with the evaluation's sampling parameters, and builds no trajectories.
+What happens in between is the `Rollout`'s to decide; the picture shows the single turn. `evaluate` takes the
+same path with the evaluation's sampling parameters, and builds no trajectories.
 """
 
 import asyncio
@@ -22,24 +23,21 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 
-from megarl.config.schema import Config
 from megarl.data.files import Prompt
 from megarl.data.order import sample_seed
 from megarl.data.tokenizer import TooLong
 from megarl.errors import MegarlError
-from megarl.inference.balancer import ServerAffinity, Session
-from megarl.inference.client import InferenceClient, Rejected
+from megarl.inference.balancer import ServerAffinity
+from megarl.inference.client import Rejected
 from megarl.inference.generation import Generation, RouteFormat, SamplingParams
-from megarl.models import Architecture
 from megarl.processes.tasks import gather_or_cancel
 from megarl.records import Group
-from megarl.rewards.scorer import Scorer
-from megarl.rewards.scores import INFRASTRUCTURE, OK, RewardInput, Score
 from megarl.sampling.limits import held_out_tokens, longest_prompt, replays_routes
-from megarl.sampling.responses import EvalGroup, Response, ScoredResponse
-from megarl.sampling.tokenizer import load_tokenizer
+from megarl.sampling.policy import Policy
+from megarl.sampling.responses import EvalGroup, Response
+from megarl.sampling.rollouts import Attempt, Rollout
+from megarl.sampling.teachers import Teachers
 
 _HELD_OUT_REQUESTS = 1024  # in flight for each server; bounded because each takes a connection
 _HELD_OUT_EPOCH = -1  # so that evaluation shares no seed with training
@@ -50,30 +48,34 @@ class Unscored(Exception):
 
 
 class Sampler:
-    """Generates and scores the responses to prompts, for training and for evaluation.
+    """Makes the groups of responses to prompts, for training and for evaluation."""
 
-    Here a response is a single completion. `AgentSampler` makes it a whole episode, by overriding `_encode`,
-    `_prompt_text` and `_respond`.
-    """
-
-    def __init__(
-        self, config: Config, architecture: Architecture, model: Path, client: InferenceClient, scorer: Scorer
-    ) -> None:
+    def __init__(self, policy: Policy, rollout: Rollout, held_out_rollout: Rollout) -> None:
+        """The two rollouts are one, except in SFT, which evaluates by generating."""
+        config, architecture = policy.config, policy.architecture
         self.counts = Counter[str]()  # of the scored training responses, by status
-        self._config, self._architecture, self._client, self._scorer = config, architecture, client, scorer
-        self._tokenizer = load_tokenizer(config, architecture, model)
+        self.rollout, self.teachers = rollout, Teachers(config)
+        self._policy, self._held_out_rollout = policy, held_out_rollout
+        self._config, self._architecture, self._scorer = config, architecture, policy.scorer
         self._longest_prompt, self._limited_by = longest_prompt(config, architecture)
         self.training = SamplingParams(
             config.rollout.max_new_tokens,
             config.rollout.temperature,
-            frozenset(self._tokenizer.stop_ids),
+            frozenset(policy.tokenizer.stop_ids),
             RouteFormat.of(architecture) if replays_routes(config.rollout, architecture) else None,
+            top_p=config.rollout.top_p,
+            top_k=min(config.rollout.kept_tokens, architecture.vocab_size),
+            keeps_sets=config.rollout.kept_tokens > 0,
+            stop=tuple(config.rollout.stop),
         )
 
     async def start(self) -> None:
         await self._scorer.start()
+        await self.rollout.start()
 
     async def close(self) -> None:
+        await self.rollout.close()
+        await self.teachers.close()
         await self._scorer.close()
 
     def take_notices(self) -> list[str]:
@@ -87,12 +89,12 @@ class Sampler:
         response.
         """
         try:
-            ids = self._encode(prompt, self._longest_prompt)
+            ids = self.rollout.encode(prompt, self._longest_prompt)
         except MegarlError as error:  # Ending the run would not help: a resume would draw this prompt again.
             raise Rejected(str(error)) from None
         except TooLong as error:
             room = f"{self._limited_by} leaves {self._longest_prompt} beside rollout.max_new_tokens"
-            raise TooLong(f"{error}, and {room}") from None
+            raise TooLong(str(error) if self._config.sft else f"{error}, and {room}") from None
         return [Generation(ids, seed) for seed in seeds]
 
     async def finish(
@@ -104,18 +106,19 @@ class Sampler:
         Raises `Unscored` if that leaves fewer than two responses (or none, in a group of one).
         """
         responses = await gather_or_cancel(
-            self._respond(prompt, generation, self.training, affinity) for generation in generations
+            self._respond(Attempt(prompt, generation, self.training, affinity, training=True))
+            for generation in generations
         )
         kept, detail = [], ""
         for scored, sequences in responses:
             self.counts[scored.score.status] += 1
-            if sequences and (reward := self._reward(scored.score)) is not None:
+            if sequences and (reward := self._policy.training_reward(scored.score)) is not None:
                 kept.append([replace(sequence, reward=reward) for sequence in sequences])
             else:
                 detail = scored.score.detail
         if len(kept) < min(2, len(generations)):
             raise Unscored(detail)
-        text = self._prompt_text(prompt, generations[0].prompt)
+        text = self.rollout.prompt_text(prompt, generations[0].prompt)
         return Group(prompt.id, epoch, text, [sequence for sequences in kept for sequence in sequences])
 
     async def evaluate(self, prompts: dict[int, Prompt]) -> list[EvalGroup]:
@@ -123,7 +126,7 @@ class Sampler:
 
         `prompts` is keyed by row number. The seeds follow from that, and not from which worker has the row.
         """
-        config, samples = self._config, self._config.eval.samples
+        config, samples, rollout = self._config, self._config.eval.samples, self._held_out_rollout
         temperature = config.eval.temperature
         if temperature is None:
             temperature = config.rollout.temperature if samples > 1 else 0.0
@@ -132,6 +135,9 @@ class Sampler:
             max_new_tokens=held_out_tokens(config.eval, config.rollout),
             temperature=temperature,
             routes=None,
+            top_p=config.eval.top_p,
+            top_k=config.eval.top_k,
+            keeps_sets=False,
         )
         longest, _ = longest_prompt(config, self._architecture, training=False)
         requests = _HELD_OUT_REQUESTS * config.rollout.servers.total / config.rollout.workers
@@ -144,16 +150,19 @@ class Sampler:
             async with prompt_slots:
                 with contextlib.suppress(TooLong, Rejected):  # The server has its own limit on length.
                     try:
-                        ids = self._encode(prompt, longest)
+                        ids = rollout.encode(prompt, longest)
                     except MegarlError as error:
                         rejection = str(error)
                     else:
                         responses = await gather_or_cancel(
-                            self._respond(prompt, Generation(ids, seed), sampling, affinity) for seed in seeds
+                            rollout(
+                                Attempt(prompt, Generation(ids, seed), sampling, affinity, training=False)
+                            )
+                            for seed in seeds
                         )
             source, scored = prompt.row.get("data_source"), [response.scored for response in responses]
             return EvalGroup(
-                prompt.id, self._prompt_text(prompt, ids), prompt.label, source, scored, rejection
+                prompt.id, rollout.prompt_text(prompt, ids), prompt.label, source, scored, rejection
             )
 
         groups = await gather_or_cancel(evaluate_prompt(row, prompt) for row, prompt in prompts.items())
@@ -161,56 +170,9 @@ class Sampler:
             self._scorer.notices.once(f"the evaluation leaves out {first}")
         return groups
 
-    def _encode(self, prompt: Prompt, limit: int) -> list[int]:
-        for doubt in self._tokenizer.doubts(prompt):
-            self._scorer.notices.once(doubt)
-        return self._tokenizer.encode(prompt, limit)
-
-    def _prompt_text(self, prompt: Prompt, ids: list[int]) -> str:
-        """The prompt as it is shown to people, in reports and sample files."""
-        return self._tokenizer.decode(ids)
-
-    def _reward(self, score: Score) -> float | None:
-        """The reward to train on, or None to leave the response out of its group.
-
-        A failure of infrastructure is not the policy's fault, so it never gets `reward.failure_score`.
-        """
-        if score.status in (OK, INFRASTRUCTURE):
-            return score.value
-        return self._config.reward.failure_score
-
-    def _reward_input(
-        self, prompt: Prompt, text: str, truncated: bool, prompt_ids: list[int], response_ids: list[int]
-    ) -> RewardInput:
-        """Gather what a reward function may ask for about one response."""
-        templated = self._tokenizer.decode(prompt_ids, keep_special=True)
-        still_reasoning = templated.rstrip().endswith("<think>") and "</think>" not in text
-        if still_reasoning:  # The tag may be a special token, which `text` leaves out.
-            still_reasoning = "</think>" not in self._tokenizer.decode(response_ids, keep_special=True)
-        return RewardInput(
-            prompt_id=prompt.id,
-            prompt=prompt.content,
-            response=text,
-            label=prompt.label,
-            row=prompt.row,
-            truncated=truncated,
-            prompt_ids=prompt_ids,
-            response_ids=response_ids,
-            templated_prompt=templated,
-            still_reasoning=still_reasoning,
+    async def _respond(self, attempt: Attempt) -> Response:
+        """Make one response, and at once have its teacher score it, while the others are still generated."""
+        scored, sequences = await self.rollout(attempt)
+        return Response(
+            scored, await self.teachers.score(attempt.prompt, sequences, attempt.affinity.priority)
         )
-
-    async def _respond(
-        self, prompt: Prompt, generation: Generation, sampling: SamplingParams, affinity: ServerAffinity
-    ) -> Response:
-        """Generate one response to its end, and score it."""
-        await self._client.complete(generation, sampling, Session(affinity))
-        text = self._tokenizer.decode(generation.tokens)
-        reward_input = self._reward_input(
-            prompt, text, not generation.stopped, generation.prompt, generation.tokens
-        )
-        score = await self._scorer.score(reward_input)
-        scored = ScoredResponse(
-            text, len(generation.tokens), not generation.stopped, generation.versions[0], score
-        )
-        return Response(scored, [generation.trajectory(text, 0.0)] if sampling is self.training else [])

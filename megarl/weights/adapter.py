@@ -95,7 +95,7 @@ def _for_peft(
 def _by_matrix(
     layer: AdaptedLayer, rank: int, factors: _Factors
 ) -> Iterator[tuple[str, tuple[Tensor, Tensor]]]:
-    """Each target's published name, its A [r, in], and its B [out, r] with the rows in their published order."""
+    """Each target's published name, its A [r, in], and its B [out, r] with its rows in published order."""
     rows: dict[str, dict[int, Tensor]] = {name: {} for name in layer.slots}
     for key, layout in layer.layouts.items():
         for box, (at, _), _ in layout.parts:

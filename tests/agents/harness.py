@@ -19,6 +19,7 @@ from megarl.inference.client import InferenceClient
 from megarl.models import read_architecture
 from megarl.records import Endpoint
 from megarl.rollout.worker import start_sampler
+from megarl.sampling.rollouts import Attempt
 
 # Like Qwen3's, it leaves the reasoning (here, up to a full stop) out of earlier replies when asked to.
 TEMPLATE = (
@@ -137,7 +138,8 @@ class Stage:
 
         row |= {"agent": watched} if agent else {}
         [generation] = self.sampler.begin(prompt := Prompt(0, "hi", row, row.get("label")), [seed])
-        response = await self.sampler._respond(prompt, generation, self.sampler.training, ServerAffinity())
+        attempt = Attempt(prompt, generation, self.sampler.training, ServerAffinity(), training=True)
+        response = await self.sampler.rollout(attempt)
         if failures:
             raise failures[0]
         return response
@@ -174,7 +176,7 @@ async def staged(model, *, servers=None, replies=(), agent_config=None, **sectio
     finally:
         await sampler.close()
         await client.close()
-    assert not config.agent.enabled or len(sampler.store) == 0
+    assert not config.agent.enabled or len(sampler.rollout.store) == 0
 
 
 def played(model, agent, **options):

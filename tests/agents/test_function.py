@@ -95,7 +95,7 @@ def test_time_without_a_server_is_not_the_agents(chat_model, monkeypatch):
         async with staged(chat_model, replies=REPLIES, agent_config={"timeout": 60}) as stage:
             stage.client.balancer.pause()
             running = asyncio.create_task(stage.play(once))
-            while not len(stage.sampler.store):  # until the episode's time has begun
+            while not len(stage.sampler.rollout.store):  # until the episode's time has begun
                 await asyncio.sleep(0)
             monkeypatch.setattr(time, "monotonic", lambda: clock() + 100)
             await asyncio.sleep(0.05)  # timers that are now due fire

@@ -100,7 +100,7 @@ def test_after_a_failure_at_each_stage_creates_equal_deletes(chat_model, stage, 
     async def scenario():
         async with faulty(chat_model, {stage: [fault] * 2}, log, 0.4 if fault == "hang" else 60) as each:
             scored, _ = await each.respond()
-            assert len(each.sampler.store) == 0
+            assert len(each.sampler.rollout.store) == 0
             return scored.score, " ".join(each.sampler.take_notices())
 
     log = Log()
@@ -122,7 +122,7 @@ def test_after_a_cancellation_at_each_stage_creates_equal_deletes(chat_model, st
                 running.cancel()
                 await asyncio.sleep(0.001)
             assert running.cancelled()
-            assert len(each.sampler.store) == 0
+            assert len(each.sampler.rollout.store) == 0
 
     log = Log()
     asyncio.run(scenario())

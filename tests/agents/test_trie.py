@@ -204,7 +204,7 @@ def test_a_live_episode_outlasts_an_evaluation_and_another_that_fails(chat_model
             await asyncio.to_thread(begun.wait)
             failed, _ = await stage.respond(failing, seed=1)
             [trial] = await stage.sampler.evaluate({0: Prompt(0, "hi", {"agent": conversation(2)})})
-            assert len(stage.sampler.store) == 1
+            assert len(stage.sampler.rollout.store) == 1
             over.set()
             return await live, failed.score, trial.responses[0]
 

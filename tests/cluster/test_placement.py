@@ -50,7 +50,8 @@ def place(name, overrides):
     for _ in range(allocation.server_nodes):
         start_raylet(NodeSpec("127.0.0.1", head, gpus, True), key, Path("ray.log"))
     actors = [
-        [Supervisor.options(**at).remote() for at in parts] for parts in find_places(config, shared).servers
+        [Supervisor.options(**at).remote() for at in parts]
+        for parts in find_places(config, shared).servers["server"]
     ]
     servers = [ray.get([actor.where.remote() for actor in parts], timeout=300) for parts in actors]
     learner = [(node, gpu) for node in shared for gpu in gpus[: allocation.ranks_per_node]]

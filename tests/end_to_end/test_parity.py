@@ -35,11 +35,11 @@ def job(tmp_path, moe_model):
     )
 
 
-def assert_parity(job, model):
+def assert_parity(job, model, **more):
     run = job.parent / "run"
     metrics, samples = read_lines(run / "metrics.jsonl"), read_samples(run)
     expected, norms = oracle.train(
-        model, samples, temperature=0.7, entropy_coef=0.05, clip_grad=100.0, **ADAM
+        model, samples, temperature=0.7, entropy_coef=0.05, clip_grad=100.0, **ADAM, **more
     )
     assert [line["step"] for line in metrics] == [1, 2]
     assert [line["train/grad_norm"] for line in metrics] == pytest.approx(norms, rel=1e-4)

@@ -63,7 +63,7 @@ def test_the_quickstart_learns(tmp_path):
     [
         pytest.param(name, marks=[pytest.mark.slow] * (name != "deepseek-v3"))
         for name in NAMES
-        if name not in ("tiny", "agent", "agent-sandbox")
+        if not name.startswith(("tiny", "agent"))
     ],
 )
 def test_every_other_recipe_trains_when_made_small(tmp_path, name):
@@ -77,6 +77,15 @@ def test_every_other_recipe_trains_when_made_small(tmp_path, name):
     assert [(s["train/logprob_gap_max"] < 1e-4, s["train/grad_norm"] > 0) for s in steps] == [
         (True, True)
     ] * 2
+
+
+@pytest.mark.slow
+def test_the_example_of_a_rollout_function_learns(tmp_path):
+    with Command([MEGARL, "train", "tiny-function"], tmp_path / "console.txt") as command:
+        command.succeed()
+    rewards = held_out(tmp_path / "runs/tiny-function")
+    assert rewards[0] < 0.3
+    assert rewards[-1] >= 0.9
 
 
 @pytest.mark.slow

@@ -73,7 +73,7 @@ def test_an_empty_file_names_each_required_key(tmp_path):
         ("rollout.group_size=true", "valid integer"),
         ("optimizer.lr=.nan", "finite"),
         ("rollout=3", "rollout should be a section"),
-        ("rollout.top_p=0.9", "truncated sampling"),
+        ("rollout.top_k=5000", "must be at most 4096"),
         ("rollout.max_new_tokens=300", "the model's context (256)"),
         ("learner.max_tokens_per_microbatch=5", "leaves no room"),
         ("rollout.servers.ep=2", "must divide rollout.servers.tp"),

@@ -13,7 +13,10 @@ from megarl.inference.client import Rejected
 from megarl.job.preflight import check_job
 from megarl.rewards.failures import Notices
 from megarl.rewards.scores import Score
+from megarl.sampling.policy import Policy
+from megarl.sampling.rollouts import SingleTurn
 from megarl.sampling.sampler import Sampler, Unscored
+from megarl.sampling.tokenizer import load_tokenizer
 from tests.support.runs import write_job
 
 PROMPT = Prompt(0, "12=", {})
@@ -38,7 +41,9 @@ class Scripted:
 def make(tmp_path, moe_model):
     def sampler(rewards, *overrides):
         job, scripted = check_job(str(write_job(tmp_path, moe_model)), overrides), Scripted(rewards)
-        return Sampler(job.config, job.architecture, moe_model, scripted, scripted), scripted.requests
+        tokenizer = load_tokenizer(job.config, job.architecture, moe_model)
+        rollout = SingleTurn(policy := Policy(job.config, job.architecture, tokenizer, scripted, scripted))
+        return Sampler(policy, rollout, rollout), scripted.requests
 
     return sampler
 

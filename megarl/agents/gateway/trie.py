@@ -26,6 +26,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megarl.inference.generation import Generation
+from megarl.per_token import PerToken, place
 from megarl.records import Trajectory
 
 
@@ -50,6 +51,7 @@ class Turn:
     # [rows, MoE layers, top-k], from the parent's last token to this turn's last but one. A token is routed
     # only when it is an input, which a turn's last token first is in the next turn.
     routes: np.ndarray | None
+    values: PerToken  # [sampled]
 
     def path(self) -> list["Turn"]:
         """The turns from the root down to this one."""
@@ -106,6 +108,7 @@ class TurnTrie:
             logprobs=_frozen(np.array(generation.logprobs, np.float32)),
             versions=_frozen(np.array(generation.versions, np.int32)),
             routes=_frozen(np.concatenate(generation.routes)) if generation.routes else None,
+            values=generation.values,
         )
         self.turns.append(turn)
         self._children[parent].append(turn)
@@ -121,9 +124,11 @@ class TurnTrie:
             path = leaf.path()
             mask = np.zeros(leaf.end, np.bool_)
             logprobs, versions = np.zeros(leaf.end, np.float32), np.zeros(leaf.end, np.int32)
+            runs = []
             for turn in (turn for turn in path if turn not in trained):
                 span = slice(turn.end - len(turn.logprobs), turn.end)
                 mask[span], logprobs[span], versions[span] = True, turn.logprobs, turn.versions
+                runs.append((span.start, span.stop, turn.values))
             trained.update(path)
             routes = [turn.routes for turn in path if turn.routes is not None]
             sequences.append(
@@ -137,6 +142,7 @@ class TurnTrie:
                     truncated=truncated,
                     reward=0.0,
                     branch=branch,
+                    values=place(leaf.end, runs),
                 )
             )
         return sequences

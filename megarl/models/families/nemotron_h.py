@@ -32,8 +32,10 @@ def read(hf_config: HFConfig) -> Architecture:
         "num_hidden_layers": len(pattern),
         "mamba_n_groups": mamba.groups,
     }
+    common = hf_config.common()
+    common["norm_eps"] = hf_config.number("layer_norm_epsilon", 1e-5)
     return Architecture(
-        **hf_config.common() | {"norm_eps": hf_config.number("layer_norm_epsilon", 1e-5)},
+        **common,
         rope=None,
         layers=tuple((blocks[symbol],) for symbol in pattern),
         names=ModelNames(

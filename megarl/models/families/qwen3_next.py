@@ -26,7 +26,7 @@ def hybrid(hf_config: HFConfig, mlp: Block, *, by_head: bool) -> Architecture:
     attention = GatedAttention(**vars(hf_config.attention(head_dim=256, qk_norm=True)))
     rope = hf_config.rope(attention.head_dim, share=0.25)
     delta_net, interval = _delta_net(hf_config, by_head), _interval(hf_config)
-    mixers = [
+    mixers: list[Block] = [
         delta_net if n % interval else attention for n in range(1, hf_config.size("num_hidden_layers") + 1)
     ]
     # SGLang reads these at the top level alone, and transformers 5 does not write them there.

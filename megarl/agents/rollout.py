@@ -1,11 +1,10 @@
-"""The sampler for agents, for which a response is a whole episode."""
+"""The rollout for agents, in which a response is a whole episode."""
 
 import asyncio
 import contextlib
 import functools
 from collections.abc import AsyncIterator
 from dataclasses import replace
-from pathlib import Path
 
 from megarl.agents.gateway.episodes import Episode, EpisodeStore
 from megarl.agents.gateway.server import Gateway
@@ -14,53 +13,42 @@ from megarl.agents.gateway.trie import TurnTrie
 from megarl.agents.gateway.turns import Turns
 from megarl.agents.loops import AgentLoop, InfrastructureError
 from megarl.agents.sandbox.loop import Reserve, SandboxLoop
-from megarl.config.schema import Config
 from megarl.data.files import Prompt
 from megarl.errors import MegarlError
-from megarl.inference.balancer import ServerAffinity, Session
-from megarl.inference.client import InferenceClient
-from megarl.inference.generation import Generation, SamplingParams
-from megarl.models import Architecture
+from megarl.inference.balancer import Session
 from megarl.rewards.failures import Streak
 from megarl.rewards.function import choice_for
-from megarl.rewards.scorer import Scorer
 from megarl.rewards.scores import ERROR, INFRASTRUCTURE, OK, Score
 from megarl.sampling.limits import longest_sequence
+from megarl.sampling.policy import Policy
 from megarl.sampling.responses import Response, ScoredResponse
-from megarl.sampling.sampler import Sampler
+from megarl.sampling.rollouts import Attempt, Rollout
 
 FIRST_BACKOFF_SECONDS = 1.0
 
 
-class AgentSampler(Sampler):
+class AgentRollout(Rollout):
     """Runs an agent against the gateway, and returns each episode's sequences and score.
 
     The `Generation` of an episode only gives it a seed, and stays empty. So a checkpoint has nothing of an
     unfinished episode, which begins again on a resume.
     """
 
-    def __init__(
-        self,
-        config: Config,
-        architecture: Architecture,
-        model: Path,
-        client: InferenceClient,
-        scorer: Scorer,
-        reserve: Reserve,
-    ) -> None:
-        super().__init__(config, architecture, model, client, scorer)
+    def __init__(self, policy: Policy, reserve: Reserve) -> None:
+        super().__init__(policy)
+        config, client, scorer = policy.config, policy.client, policy.scorer
+        self._config, self._notices = config, scorer.notices
         self.store = EpisodeStore(client.balancer.serving.seconds)
         self._reserve, self._episode_slots = reserve, asyncio.Semaphore(config.agent.concurrency)
         self._running: set[asyncio.Task[Response]] = set()
         self._streak, self._last_failure = Streak(config.reward.max_failures_in_a_row, scorer.group_size), ""
         parser = ToolParser(
-            config.agent.tool_parser, self._tokenizer, config.run.device, architecture.replies
+            config.agent.tool_parser, policy.tokenizer, config.run.device, policy.architecture.replies
         )
-        turns = Turns(config.agent, self._tokenizer, parser, client, scorer.notices)
+        turns = Turns(config.agent, policy.tokenizer, parser, client, scorer.notices)
         self._gateway = Gateway(config.agent.gateway, config.model.path, self.store, turns)
 
     async def start(self) -> None:
-        await super().start()
         config, url = self._config, await self._gateway.start()
         self._loop: AgentLoop
         if config.agent.function:
@@ -68,9 +56,8 @@ class AgentSampler(Sampler):
 
             self._loop = FunctionLoop(config.agent, url, config.model.path)
         else:
-            notices = self._scorer.notices
             self._loop = SandboxLoop(
-                config.agent, config.data, url, config.model.path, self._reserve, notices
+                config.agent, config.data, url, config.model.path, self._reserve, self._notices
             )
 
     async def close(self) -> None:
@@ -80,38 +67,33 @@ class AgentSampler(Sampler):
         await asyncio.gather(*self._running, return_exceptions=True)
         await self._gateway.close()
         self._loop.close()
-        await super().close()
 
-    def _encode(self, prompt: Prompt, limit: int) -> list[int]:
+    def encode(self, prompt: Prompt, limit: int) -> list[int]:
         """No tokens: the agent makes its own messages, and the gateway tokenises them."""
         return []
 
-    def _prompt_text(self, prompt: Prompt, ids: list[int]) -> str:
+    def prompt_text(self, prompt: Prompt, ids: list[int]) -> str:
         content = prompt.content
         return (
             content if isinstance(content, str) else "\n".join(str(m.get("content") or "") for m in content)
         )
 
-    async def _respond(
-        self, prompt: Prompt, generation: Generation, sampling: SamplingParams, affinity: ServerAffinity
-    ) -> Response:
-        affinity.survives_sync = True
+    async def __call__(self, attempt: Attempt) -> Response:
+        attempt.affinity.survives_sync = True
         # A task of its own, so that `close` can cancel it and wait for its clean-up.
-        task = asyncio.create_task(self._respond_and_count(prompt, generation.seed, sampling, affinity))
+        task = asyncio.create_task(self._respond_and_count(attempt))
         self._running.add(task)
         task.add_done_callback(self._running.remove)
         return await task
 
-    async def _respond_and_count(
-        self, prompt: Prompt, seed: int, sampling: SamplingParams, affinity: ServerAffinity
-    ) -> Response:
+    async def _respond_and_count(self, attempt: Attempt) -> Response:
         """Run and score one episode, and end the run if too many in a row have failed."""
-        ticket, failed = next(self._streak.tickets), False
+        prompt, ticket, failed = attempt.prompt, next(self._streak.tickets), False
         try:
             async with self._episode_slots:
-                episode, score = await self._run_episode(prompt, seed, sampling, affinity)
+                episode, score = await self._run_episode(attempt)
             response = await self._score_episode(prompt, episode, score)
-            unscored = self._reward(response.scored.score) is None and not episode.ran_out
+            unscored = self.policy.training_reward(response.scored.score) is None and not episode.ran_out
             failed = unscored or not episode.sampled_tokens
         finally:
             self._streak.note(ticket, prompt.id, failed)
@@ -122,16 +104,16 @@ class AgentSampler(Sampler):
             raise MegarlError(f"{streak}: the agent {self._last_failure}")
         return response
 
-    async def _run_episode(
-        self, prompt: Prompt, seed: int, sampling: SamplingParams, affinity: ServerAffinity
-    ) -> tuple[Episode, Score | None]:
+    async def _run_episode(self, attempt: Attempt) -> tuple[Episode, Score | None]:
         """Run the agent, beginning again after a failure of infrastructure, up to `agent.retries` times."""
-        training = sampling is self.training
-        longest, _ = longest_sequence(self._config, self._architecture, training=training)
+        prompt, seed, training = attempt.prompt, attempt.generation.seed, attempt.training
+        longest, _ = longest_sequence(self._config, self.policy.architecture, training=training)
         for retry in range(self._config.agent.retries + 1):
             if retry:
                 await asyncio.sleep(FIRST_BACKOFF_SECONDS * 2 ** min(retry - 1, 6))
-            episode = Episode(sampling, longest, seed, Session(affinity), TurnTrie() if training else None)
+            episode = Episode(
+                attempt.sampling, longest, seed, Session(attempt.affinity), TurnTrie() if training else None
+            )
             try:
                 return episode, await self._loop.run(prompt, functools.partial(self._access, episode))
             except InfrastructureError as error:
@@ -147,19 +129,10 @@ class AgentSampler(Sampler):
 
         The clock is the balancer's, which stands still during a weight sync and while there is no server.
         """
-
-        async def watch() -> None:
-            while (left := self.store.seconds_left(episode)) > 0:
-                await asyncio.sleep(max(left, 0.01))
-            limit.reschedule(0)
-
-        with self.store.holding(episode, self._config.agent.timeout):
-            async with asyncio.timeout(None) as limit:
-                watching = asyncio.create_task(watch())
-                try:
-                    yield episode
-                finally:
-                    watching.cancel()
+        seconds = self._config.agent.timeout
+        with self.store.holding(episode, seconds):
+            async with self.policy.client.balancer.time_limit(episode.session, seconds):
+                yield episode
             await episode.finalize()
 
     async def _score_episode(self, prompt: Prompt, episode: Episode, score: Score | None) -> Response:
@@ -177,13 +150,12 @@ class AgentSampler(Sampler):
             score = Score(None, ERROR, "ended without any reply from the gateway")
         if score is None:
             assert last is not None
-            reward_input = self._reward_input(
+            score = await self.policy.score(
                 prompt, episode.last_reply, episode.truncated, last.prompt, last.tokens
             )
-            score = await self._scorer.score(reward_input)
         elif score.status != OK:
             score = replace(score, detail=f"on prompt {prompt.id!r} {score.detail}")
-            self._scorer.notices.failed("the agent", "agent", score)
+            self._notices.failed("the agent", "agent", score)
         scored = ScoredResponse(
             episode.last_reply,
             episode.sampled_tokens,
@@ -192,7 +164,7 @@ class AgentSampler(Sampler):
             score,
             episode.transcript(),
         )
-        decode = self._tokenizer.decode
+        decode = self.policy.tokenizer.decode
         # A sequence's text runs from its first trained token to its end.
         with_text = [replace(t, text=decode(t.tokens[t.loss_mask.argmax() :].tolist())) for t in sequences]
         return Response(scored, with_text)
