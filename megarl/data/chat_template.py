@@ -60,11 +60,11 @@ class ChatTemplate:
 
         If they are `answered`, the last is the assistant's, and no further turn is opened.
         """
-        apply = functools.partial(self._apply, **{"add_generation_prompt": False} if answered else {})
+        options = {"add_generation_prompt": False} if answered else {}
         if any("tool_calls" in message for message in messages):
             messages = [_in_style(message, self._call_style) for message in messages]
-        text = apply(messages, tools)
-        marked = apply([_marked(message, number) for number, message in enumerate(messages)], tools)
+        text = self._apply(messages, tools, **options)
+        marked = self._apply([_marked(each, n) for n, each in enumerate(messages)], tools, **options)
         shown = {(int(number), int(part)) for number, part in _NUMBERED_MARKER.findall(marked)}
         for number, message in enumerate(messages):
             # Some templates show only the calls of a message that has both, as their model was trained.

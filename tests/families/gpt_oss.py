@@ -33,7 +33,12 @@ FAMILY = GptOss(
     quick=True,
     routed=True,
     layouts=({"tp": 2, "cp": 2, "pp": 2, "ep": 2},),
-    refused=(("attention_bias", False), ("swiglu_alpha", 1.0), ("layer_types", ["chunked_attention"] * 4)),
+    refused=(
+        ("rope_parameters", None),
+        ("attention_bias", False),
+        ("swiglu_alpha", 1.0),
+        ("layer_types", ["chunked_attention"] * 4),
+    ),
     syncs=(Sync({"tp": 2, "ep": 4}, {"tp": 2}),),
     recipes={"gpt-oss-20b": Recipe(20.9, {"num_hidden_layers": 24, "num_local_experts": 32})},
 )

@@ -33,6 +33,10 @@ FAMILY = Hybrid(
     tiny=HYBRID | EXPERTS | {"rope_parameters": ROPE},
     routed=True,
     layouts=({"tp": 4},),
-    refused=(("mlp_only_layers", [0]), ("full_attention_interval", 1), ("linear_num_value_heads", 6)),
+    refused=(
+        ("mlp_only_layers", [0]),
+        ("layer_types", ["full_attention", "linear_attention"] * 2),
+        ("linear_num_value_heads", 6),
+    ),
     syncs=(Sync({"tp": 4, "ep": 2}, {"tp": 2, "ep": 2}),),
 )

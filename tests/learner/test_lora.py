@@ -4,9 +4,8 @@ import dataclasses
 
 import pytest
 import torch
-from peft import PeftModel, set_peft_model_state_dict
-from peft.utils import get_peft_model_state_dict
 from safetensors.torch import load_file
+from torch.distributed.checkpoint import FileSystemReader
 
 from megarl.errors import MegarlError
 from megarl.learner.checks import layout_problems
@@ -62,6 +61,9 @@ def step_from_random_factors(job, folder):
 
 
 def check(folder, tmp_path, lora=LORA, **sections):
+    # Imported here, so that a GPU machine without PEFT can collect this folder.
+    from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
+
     config, reference = make_config(folder, lora=lora, **sections), Reference(folder)
     trajectories = make_trajectories(reference, read_architecture(folder), common=7)
     ranks, rehearsed = fewest_ranks(config.parallel), config.learner.backend == "transformer_engine"
@@ -134,7 +136,7 @@ def test_a_checkpoint_has_only_the_adapter_and_resumes_under_another_layout(mode
     changed = {name for name, x in stored(first.config).items() if not torch.equal(x, whole[name])}
     assert changed and all("_proj" in name for name in changed)
 
-    keys = torch.distributed.checkpoint.FileSystemReader(tmp_path).read_metadata().state_dict_metadata
+    keys = FileSystemReader(tmp_path).read_metadata().state_dict_metadata
     assert [key for key in keys if "lora_" not in key and "common_state" not in key] == []
     with pytest.raises(MegarlError, match="holds only a LoRA adapter"):
         read_catalog(tmp_path, read_architecture(folder))

@@ -18,7 +18,7 @@ LLAMA3 = {
 }
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"gpt_oss"}))  # which must state its RoPE
 def test_what_a_config_leaves_out_has_the_default_of_transformers(read, tmp_path, family):
     sparse = read(family, rope_parameters=None)
     tiny = FAMILIES[family]

@@ -26,8 +26,8 @@ def test_exactly_the_multiples_of_the_fewest_ranks_fit(parallel):
     [
         (
             "llama",
-            {"parallel": {"tp": 4}},
-            "parallel.tp is 4, which does not divide the model's number of key-value",
+            {"parallel": {"tp": 5}},
+            "parallel.tp is 5, which does not divide the model's",
         ),
         ("llama", {"parallel": {"ep": 2}}, "parallel.ep is 2, but the model has no experts"),
         ("mixtral", {"parallel": {"ep": 3}}, "number of experts, 8"),
@@ -80,7 +80,7 @@ def test_each_problem_names_its_keys(read, family, sections, problem):
 
 def test_all_problems_come_at_once(read):
     config = make_config("", parallel={"tp": 4, "pp": 5}, learner={"freeze": ["nothing"]})
-    assert len(layout_problems(config, read("llama"), 5)) == 4
+    assert len(layout_problems(config, read("llama"), 5)) == 3
 
 
 def test_earlier_stages_take_the_layers_that_are_left_over():

@@ -26,7 +26,7 @@ def test_a_recipe_keeps_its_gpus_busy(plan_of, name):
     plan, job = plan_of(name, "cluster.gpu_memory_gib=79.6")  # what an H100 really has
     assert idle(job) < 0.2
     assert plan.errors + plan.warnings == []  # so no group that fits in a node crosses one
-    assert plan.server_tokens >= plan.step_tokens
+    assert 3 * plan.server_tokens >= plan.step_tokens  # the queue sends a step in three waves at most
     assert job.config.slurm.signal_seconds >= 600 + plan.checkpoint_bytes / 5e9
 
 

@@ -43,7 +43,8 @@ class MemorySaver:
 
     def pause(self, tag: str) -> None:
         for storage in self._tagged[tag]:
-            storage.fill_(0xFF)  # NaN in every floating-point type, and -1 as an integer
+            # NaN in every floating-point type, and -1 as an integer.
+            torch.empty(0, dtype=torch.uint8).set_(storage).fill_(0xFF)
 
     resume = pause  # what was written in between is lost too
 
@@ -52,7 +53,7 @@ class _Allocations(TorchDispatchMode):
     """Collects the storages that operations create."""
 
     def __init__(self, storages: _Storages) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._storages = storages
 
     @classmethod
