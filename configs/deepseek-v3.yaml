@@ -8,7 +8,9 @@ learner: {dispatcher: deepep}
 megatron: {moe_shared_expert_overlap: true}
 cluster: {learner_ranks: 256}
 rollout:
-  # Tensor parallelism does not divide a latent cache, so without DP attention 32 GPUs hold 32 copies.
-  servers: {count: 4, tp: 32, ep: 32, nodes: 4, args: {attn_dp_size: 8, enable_dp_lm_head: true}}
+  # Tensor parallelism does not divide a latent cache, so without DP attention 16 GPUs hold 16 copies.
+  servers: {count: 8, tp: 16, ep: 16, nodes: 2, quantization: fp8, args: {attn_dp_size: 8, enable_dp_lm_head: true}}
+# FP8's noise must be weighted, and not clipped as if it were learning.
+algorithm: {proximal: learner, importance: {mode: truncate, high: 2.0}}
 checkpoint: {every: {seconds: 14400}}
 slurm: {nodes: 48, signal_seconds: 3600}

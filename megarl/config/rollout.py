@@ -1,6 +1,6 @@
 """The config sections that describe generation and filtering."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -52,6 +52,8 @@ class ServersConfig(Section):
     """Expert parallelism among those ranks."""
     nodes: PositiveInt = 1
     """Nodes that each server's ranks are divided among."""
+    quantization: Literal["fp8"] | None = None
+    """`fp8` serves the linear layers in blocks of 128 x 128, which the learner quantises at each sync."""
     urls: list[Url] = []
     """Servers that were started elsewhere, to use in place of megarl's own."""
     args: dict[str, Any] = {}

@@ -11,6 +11,7 @@ import os
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from megarl.models import read_architecture
 from megarl.models.assets import copy_assets
@@ -29,6 +30,7 @@ class Launch:
     flags: list[str]
     meeting_point: str | None = None  # the URL at which the ranks of a server on several nodes meet
     loads_weights: bool = False
+    quantization: dict[str, Any] | None = None  # for the server's config.json
 
     def environment(self) -> dict[str, str]:
         return {VARIABLE: json.dumps(dataclasses.asdict(self))}
@@ -41,7 +43,7 @@ def main() -> None:
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = (
         launch.meeting_point or f"file://{scratch}/rendezvous"
     )
-    # The policy's server is given no weights and no quantisation settings: the first sync fills it.
+    # The policy's server is given no weights: the first sync fills it.
     (scratch / "model").mkdir()
     copy_assets(Path(launch.model), scratch / "model")
     if launch.loads_weights:
@@ -76,9 +78,11 @@ def _link_weights(source: Path, model: Path) -> None:
 def _prepare_family(model: Path, launch: Launch) -> list[str]:
     """Edit the server's copy of config.json and its environment as the family asks. Returns its flags."""
     serving, file = read_architecture(model).serving, model / "config.json"
-    file.write_text(json.dumps(serving.edit(json.loads(file.read_bytes()))))
+    quantization = {"quantization_config": launch.quantization} if launch.quantization else {}
+    file.write_text(json.dumps(serving.edit(json.loads(file.read_bytes())) | quantization))
     dtypes = [value for flag, value in itertools.pairwise(launch.flags) if flag == "--dtype"]
     dtype = "float32" if dtypes[-1] in ("float", "float32") else dtypes[0]  # the user's flags may widen ours
+    os.environ["MEGARL_SERVER_DTYPE"] = dtype  # for a CPU's stand-ins
     for name, value in serving.environment.items():
         os.environ.setdefault(name, value.format(dtype=dtype))
     return [*serving.flags, *(serving.cpu_flags if launch.device == "cpu" else ())]

@@ -17,8 +17,9 @@ from megarl.config.server_flags import flag_name
 from megarl.errors import MegarlError
 from megarl.inference.admin import answers, is_ready, with_capacity
 from megarl.inference.launch import Launch
-from megarl.inference.sglang_flags import server_settings
+from megarl.inference.sglang_flags import server_ranks, server_settings
 from megarl.models import read_architecture
+from megarl.models.fp8 import Fp8Tensors
 from megarl.processes.caches import CACHE_VARIABLE, kernel_cache_settings
 from megarl.processes.child import Child, log_tail
 from megarl.processes.forkserver import ForkAddress, ForkedChild, start_fork_server
@@ -28,6 +29,8 @@ from megarl.records import Endpoint
 
 _PROBE_SECONDS = 10
 _MEETING_PORTS = 14  # with DP attention SGLang also binds ports up to 13 above `--dist-init-addr`
+# The flags that choose FP8's kernels, and the fields that they set.
+_FP8_KERNELS = {"fp8_gemm_backend": "fp8_gemm_runner_backend", "moe_runner_backend": "moe_runner_backend"}
 # On SM100 (B200, GB200) SGLang gives these families a MoE runner that records no routes.
 _ROUTED_IN_KERNEL = ("deepseek_v3", "glm4_moe", "qwen3_moe")
 
@@ -83,9 +86,12 @@ class ServerProcess:
         endpoint = Endpoint(self.name, url, secrets.token_hex(32), secrets.token_hex(32), self._starts)
         self._starts += 1
         spec = self.spec
-        flags = self._flags(endpoint, self._port.number, part)
+        fp8_flags, quantization = _fp8_settings(spec)
+        flags = [*fp8_flags, *self._flags(endpoint, self._port.number, part)]
         meeting = part and part.meeting_point
-        launch = Launch(str(spec.model), spec.device, spec.servers.tp, flags, meeting, spec.loads_weights)
+        launch = Launch(
+            str(spec.model), spec.device, spec.servers.tp, flags, meeting, spec.loads_weights, quantization
+        )
         settings = launch.environment() | _environment(self.host, spec.threads)
         if spec.colocated:  # or a release would keep the CUDA graphs
             settings["SGLANG_MEMORY_SAVER_CUDA_GRAPH"] = "1"
@@ -184,9 +190,28 @@ def _environment(host: str, threads: int) -> dict[str, str]:
     }
 
 
+def _fp8_settings(spec: ServerSpec) -> tuple[list[str], dict[str, Any] | None]:
+    """An FP8 server's further flags, and the `quantization_config` of its config.json."""
+    if not spec.servers.quantization:
+        return [], None
+    ranks = server_ranks(spec.servers)
+    tensors = Fp8Tensors(read_architecture(spec.model), ranks)
+    # SGLang would make the shared expert one more routed one, whether or not both are quantised.
+    options: dict[str, Any] = {
+        "disable_shared_experts_fusion": any("shared" in x for x in tensors.unquantised)
+    }
+    if spec.device == "cuda" and any(gpu.capability[0] >= 10 for gpu in local_gpus()):
+        for flag, setting in _FP8_KERNELS.items():
+            if ranks.flags.get(setting, "auto") not in ("auto", "triton"):
+                reason = "the others pack FP8's scales, and a sync sends them in float32"
+                raise MegarlError(f"rollout.servers.args.{flag} must be triton on Blackwell: {reason}")
+            options[flag] = "triton"
+    return _as_flags(options), tensors.server_config
+
+
 def _would_lose_routes(spec: ServerSpec) -> bool:
     """Whether SGLang, left to itself, would pick a MoE runner that chooses experts inside its kernel."""
-    if spec.device != "cuda" or not spec.routes:
+    if spec.device != "cuda" or not spec.routes or spec.servers.quantization:
         return False
     args = {flag_name(flag): value for flag, value in spec.servers.args.items()}
     return (

@@ -14,7 +14,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from megarl.config.rollout import ServersConfig
 from megarl.config.server_flags import flag_name
+from megarl.models.blocks.sizes import ServerRanks
 
 TABLE = Path(__file__).with_suffix(".json")
 _SUFFIXES = {"k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
@@ -67,6 +69,10 @@ def parse_flag(spelling: str, value: Any) -> tuple[str, Any]:
 def given_flags(args: Mapping[str, Any]) -> dict[str, Any]:
     """The flags that reach the command line. One that is false or null is left out."""
     return {spelling: value for spelling, value in args.items() if value is not False and value is not None}
+
+
+def server_ranks(servers: ServersConfig) -> ServerRanks:
+    return ServerRanks(servers.tp, servers.ep, server_settings(servers.args))
 
 
 def server_settings(args: Mapping[str, Any]) -> dict[str, Any]:

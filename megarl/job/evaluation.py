@@ -57,7 +57,7 @@ def _servers(config: Config, model: Path, logs: Path) -> list[ServerProcess]:
     servers = []
     for number in range(shared.count):
         place = {"base_gpu_id": number * shared.tp} if on_gpus else {}
-        own = shared.model_copy(update={"args": place | shared.args})
+        own = shared.model_copy(update={"args": place | shared.args, "quantization": None})
         spec = ServerSpec(model, config.run.device, config.model.dtype, own, logs, False, threads=threads)
         servers.append(ServerProcess(f"server-{number}", spec))
     return servers

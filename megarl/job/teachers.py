@@ -29,6 +29,8 @@ def teacher_problems(config: Config, architecture: Architecture, *, tokenizers: 
     for key, teacher in keys.items():
         if teacher.servers.urls:
             yield f"{key}.servers.urls is not used; set {key}.urls"
+        if teacher.servers.quantization:
+            yield f"{key}.servers.quantization is not used: a teacher is served as its files have it"
         if not (teacher.path or teacher.urls) and teacher is not config.teacher:
             yield f"{key} needs a path or urls"
         try:

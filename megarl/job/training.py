@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 
 from megarl.algorithms.losses import LOSSES
 from megarl.checkpoint.manager import CheckpointManager, ResumePoint
@@ -11,9 +12,12 @@ from megarl.cluster.ranks import Ranks
 from megarl.cluster.turns import GpuTurns
 from megarl.config.schema import Config
 from megarl.cpu.compiler import skip_compiler
+from megarl.inference.sglang_flags import server_ranks
 from megarl.job.held_out_loss import HeldOutLoss
 from megarl.job.preflight import Job
 from megarl.models import Architecture
+from megarl.models.boxes import Shard
+from megarl.models.fp8 import Fp8Tensors, scale_name
 from megarl.models.lora import adapted_layers
 from megarl.monitor.monitor import Monitor
 from megarl.processes.startup import heavy_imports, hidden_packages
@@ -22,6 +26,7 @@ from megarl.rundir.folder import RunFolder
 from megarl.sampling.limits import replays_routes
 from megarl.weights.adapter import export_adapter
 from megarl.weights.export import export_model
+from megarl.weights.quantise import Quantiser
 from megarl.weights.stored import load_weights
 from megarl.weights.sync.weight_sync import WeightSync
 
@@ -55,10 +60,14 @@ def train(
 
         load = functools.partial(load_weights, model, architecture, ranks=ranks)
         learner = Learner(config, architecture, load)
+    served: Callable[[], list[Shard]] = learner.shards
+    if config.rollout.servers.quantization:
+        quantised = Fp8Tensors(architecture, server_ranks(config.rollout.servers))
+        served = Quantiser(architecture, quantised, learner.shards, ranks, learner.shard_groups)
     weight_sync = WeightSync(
         config.sync,
         architecture,
-        learner.shards,
+        served,
         ranks.group,
         host=ranks.host,
         source=model,
@@ -121,9 +130,8 @@ def _changing(config: Config, architecture: Architecture) -> frozenset[str] | No
     """With LoRA, the only tensors that a server needs again. A colocated one wakes with none."""
     if not config.lora.rank or config.cluster.colocate:
         return None
-    return frozenset(
-        name for layer in adapted_layers(architecture, config.lora).values() for name in layer.slots
-    )
+    names = [name for layer in adapted_layers(architecture, config.lora).values() for name in layer.slots]
+    return frozenset([*names, *map(scale_name, names)])
 
 
 def obeys_stop(ranks: Ranks, folder: RunFolder, monitor: Monitor, step: int) -> bool:

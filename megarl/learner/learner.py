@@ -104,6 +104,12 @@ class Learner:
             return self._shards
         return [Shard(box, self._offload.readable(view)) for box, view in self._shards]
 
+    @property
+    def shard_groups(self) -> tuple[dist.ProcessGroup, dist.ProcessGroup]:
+        """The ranks among which a dense matrix is divided, and those that divide an expert's."""
+        dense = parallel_state.get_tensor_model_parallel_group()
+        return dense, parallel_state.get_expert_tensor_parallel_group()
+
     def factors(self) -> list[Shard]:
         """The same for LoRA's factors, as boxes of a checkpoint's tensors. `shards` has them merged."""
         return [Shard(box, self._offload.readable(view)) for box, view in self._factors]

@@ -50,6 +50,11 @@ class Shard(NamedTuple):
     box: Box
     view: "torch.Tensor"  # of the box's shape
 
+    @property
+    def dtype(self) -> "torch.dtype":
+        """The type of its parts."""
+        return self.view.dtype
+
     def part(self, box: Box) -> "torch.Tensor":
         """The view of a smaller box, which lies within this shard's."""
         return self.view[box.within(self.box)]

@@ -8,15 +8,18 @@ from dataclasses import astuple, dataclass
 from megarl.config.learner import ParallelConfig
 from megarl.config.rollout import ServersConfig
 from megarl.config.schema import Config
-from megarl.inference.sglang_flags import server_settings
+from megarl.inference.sglang_flags import server_ranks
 from megarl.learner.prefixes import shares_prefixes
 from megarl.models import Architecture, TensorLayout
+from megarl.models.blocks.block import FP8_BLOCK
 from megarl.models.blocks.sizes import FLOAT32, ServerRanks
+from megarl.models.fp8 import Fp8Tensors
 from megarl.models.lora import adapted_layers, layer_key
 from megarl.models.parallel import is_frozen, stage_ranges
 from megarl.planning.activations import activation_bytes, pass_sizes
 
 _WIDTH = {"float32": 4, "bfloat16": 2, "float16": 2}
+_FP8 = 1 + FLOAT32 / FP8_BLOCK**2  # a code, and its share of a scale
 _EMBEDDING, _HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 _CUBLAS_WORKSPACE = 32 << 20  # Transformer Engine's, on Hopper and later
 _INPUT_BYTES = 70  # for each token of a batch: its id, its place, and the columns of `Targets`
@@ -49,12 +52,16 @@ def learner_memory(config: Config, architecture: Architecture, ranks: int) -> li
 
 def server_weights(servers: ServersConfig, architecture: Architecture, dtype: str) -> int:
     """The bytes of weights on one server rank, which is also what it receives in a dense `sharded` sync."""
-    server, total = ServerRanks(servers.tp, servers.ep, server_settings(servers.args)), 0.0
+    server, quantised, total = server_ranks(servers), _quantised(servers, architecture), 0.0
     for key, layout in architecture.megatron_tensors.items():
         placed = architecture.block_of(key)
         share = placed.block.server_share(key, server) if placed else 1 / _served_pieces(key, server)
-        total += share * tensor_bytes(layout, dtype)
+        total += share * (math.prod(layout.shape) * _FP8 if key in quantised else tensor_bytes(layout, dtype))
     return round(total)
+
+
+def _quantised(servers: ServersConfig, architecture: Architecture) -> set[str]:
+    return Fp8Tensors(architecture, server_ranks(servers)).keys if servers.quantization else set()
 
 
 def _served_pieces(key: str, server: ServerRanks) -> int:
@@ -73,7 +80,8 @@ def sync_bytes(servers: ServersConfig, architecture: Architecture, dtype: str, t
 
 def _stage_memory(config: Config, architecture: Architecture, ranks: int, stage: int) -> RankMemory:
     parallel, width = config.parallel, _WIDTH[config.model.dtype]
-    weights = trained = trained_experts = owned = 0.0
+    weights = trained = trained_experts = owned = saved_by_fp8 = 0.0
+    quantised = _quantised(config.rollout.servers, architecture)
     adapted = dict(adapted_layers(architecture, config.lora))
     # This rank's values in a linear layer's weight, by its shape and its section's name, if it has sections.
     matrices: dict[tuple[tuple[int, ...], str], float] = {}
@@ -87,6 +95,7 @@ def _stage_memory(config: Config, architecture: Architecture, ranks: int, stage:
         rows = layout.shape[0] + (-layout.shape[0] % split if key in (_EMBEDDING, _HEAD) else 0)
         count = rows * math.prod(layout.shape[1:]) / split
         weights += count * (4 if layout.float32 else width)
+        saved_by_fp8 += count * (width - _FP8) * (key in quantised)
         can_train = not layout.float32 and (placed is None or placed.block.is_trained(key))
         if adapter := adapted.pop(layer_key(key), None):
             # One factor is divided with the weight, and the other only as the experts are.
@@ -108,7 +117,7 @@ def _stage_memory(config: Config, architecture: Architecture, ranks: int, stage:
     state = 8 if width == 4 else 12  # Adam's two moments and, in half precision, a master weight
     if config.optimizer.offload:
         state = 0
-    copies = weights * (_has_reference_copy(config) + config.sync.delta)
+    copies = weights * _has_reference_copy(config) + (weights - saved_by_fp8) * config.sync.delta
     layers = _stage_layers(parallel, architecture, stage)
     passes = activation_bytes(config, architecture, stage, width)
     activations = passes + _batch_bytes(config, architecture, ranks, layers)

@@ -8,8 +8,9 @@ from megarl.algorithms.losses import LOSSES
 from megarl.config.rollout import LARGEST_TOP_K, ServersConfig
 from megarl.config.schema import Config
 from megarl.config.server_flags import flag_name, server_flag_problems
-from megarl.inference.sglang_flags import find_flag, given_flags, parse_flag, server_settings
+from megarl.inference.sglang_flags import find_flag, given_flags, parse_flag, server_ranks, server_settings
 from megarl.models import Architecture
+from megarl.models.blocks.block import FP8_BLOCK
 from megarl.models.blocks.sizes import ServerRanks
 from megarl.sampling.limits import longest_prompt, replays_routes
 from megarl.weights.sync.flags import LOADER
@@ -22,7 +23,8 @@ _OWN_FIELDS = {
     "model_path": "model.path",
     "enable_return_routed_experts": "rollout.replay_routes",
     "device": "run.device",
-    **dict.fromkeys(("host", "port", "api_key", "admin_api_key", "load_format", "quantization")),
+    "quantization": "rollout.servers.quantization",
+    **dict.fromkeys(("host", "port", "api_key", "admin_api_key", "load_format")),
 }
 # Fields with which no server of megarl's starts or takes a sync, unless they keep these values.
 _FIXED_FIELDS = {
@@ -122,7 +124,21 @@ def _model_problems(config: Config, architecture: Architecture) -> list[str]:
     room, limit = longest_prompt(config, architecture, training=False)
     if room < 1 and config.eval.max_new_tokens and not config.agent.enabled:
         problems.append(f"eval.max_new_tokens leaves no room for a prompt in {limit}")
-    return problems + list(dict.fromkeys(block_problems(rollout.servers, architecture)))
+    problems += block_problems(rollout.servers, architecture)
+    if rollout.servers.quantization and not problems:
+        problems += [f"rollout.servers.quantization: {each}" for each in _fp8_problems(config, architecture)]
+    return list(dict.fromkeys(problems))
+
+
+def _fp8_problems(config: Config, architecture: Architecture) -> Iterator[str]:
+    if config.sync.transport != "sharded":
+        yield f"sync.transport: {config.sync.transport} cannot carry FP8; use sharded"
+    if config.rollout.servers.urls:
+        yield "megarl must start the servers itself, to tell them what is quantised; leave out urls"
+    if architecture.hidden_size % FP8_BLOCK:
+        yield f"the model's width, {architecture.hidden_size}, is no multiple of {FP8_BLOCK}; set it to null"
+    for block in architecture.distinct_blocks:
+        yield from block.fp8_problems(server_ranks(config.rollout.servers))
 
 
 def block_problems(servers: ServersConfig, architecture: Architecture) -> Iterator[str]:

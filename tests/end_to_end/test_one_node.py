@@ -81,7 +81,7 @@ def test_lora_sends_only_its_targets_and_peft_loads_what_hf_has(job, moe_model):
     lines = train(job, lora, "optimizer.lr=2.0", "run.steps=3", "algorithm.kl_coef=0.1")
     model, run = oracle.load(moe_model), job.parent / "run"
     adapted = sum(x.nbytes for name, x in model.named_parameters() if "v_proj" in name or "down_proj" in name)
-    assert [line["sync/bytes"] for line in lines] == [adapted] * 3
+    assert [line["sync/bytes"] for line in lines] == [adapted + 24] * 3  # one message, with its header
     assert max(line["train/logprob_gap_max"] for line in lines) < 1e-4
     assert lines[0]["train/reference_kl"] == 0 < lines[2]["train/reference_kl"]
     tokens = torch.arange(2, 40)[None]

@@ -17,7 +17,7 @@ SMALL = """
     rollout.prompts_per_step=2 rollout.max_new_tokens=8 rollout.workers=1 rollout.max_staleness=0
     reward.function=tests.support.rewards:noisy_reward optimizer.lr=1e-3 cluster.threads=1
     rollout.servers.count=1 rollout.servers.tp=1 rollout.servers.ep=1 rollout.servers.nodes=1
-    learner.dispatcher=alltoall rollout.servers.args.attn_dp_size=null
+    learner.dispatcher=alltoall rollout.servers.args.attn_dp_size=null rollout.servers.quantization=null
 """
 
 

@@ -18,7 +18,7 @@ from megarl.config.sync import SyncConfig
 from megarl.weights.sync import commander, receiver, wire
 from megarl.weights.sync.link import Link, LinkError, host_store
 from megarl.weights.sync.messages import SyncMessage, decode, encode
-from megarl.weights.sync.protocol import PARTIAL_PROTOCOL, PROTOCOLS, TraceCommand, TraceReply
+from megarl.weights.sync.protocol import NEWEST_PROTOCOL, PROTOCOLS, TraceCommand, TraceReply
 from tests.weights import fake_nccl
 from tests.weights.stand_in_server import TransposedModel
 
@@ -123,7 +123,7 @@ def test_both_ends_speak_each_stored_protocol(version, device, nccl_groups, envi
     reply = answer(sample["command"], monkeypatch) | {"device": device}
     assert {key: reply[key] for key in sample["reply"]} == sample["reply"]
 
-    assert version in (PROTOCOLS[device], PARTIAL_PROTOCOL)
+    assert version in (PROTOCOLS[device], NEWEST_PROTOCOL)
     for kind, message in ((TraceCommand, sample["command"]), (TraceReply, sample["reply"])):
         assert kind.__required_keys__ <= message.keys() <= kind.__annotations__.keys()
     learner = SimpleNamespace(device=torch.device(device), link=SyncConfig().link_on(device))

@@ -22,6 +22,7 @@ __all__ = ["FLAGS", "hide_native_packages", "import_sglang", "install"]
 _ALWAYS = ("runtime", "memory_saver", "attention", "products", "experts", "sampling")
 # The modules that only some models need, by a test of config.json. No other server imports them.
 _BY_MODEL: dict[str, Callable[[dict[str, Any]], bool]] = {
+    "fp8": lambda config: "quantization_config" in config,
     "latent_attention": lambda config: "kv_lora_rank" in config,
     "sparse_attention": lambda config: "index_topk" in config,
     "delta_net": lambda config: config["model_type"].startswith(("qwen3_next", "qwen3_5")),

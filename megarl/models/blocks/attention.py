@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megarl.config.learner import ParallelConfig
-from megarl.models.blocks.block import Block, causal_pairs, undivided
+from megarl.models.blocks.block import Block, Fp8Layer, causal_pairs, undivided
 from megarl.models.blocks.sizes import FLOAT32, CacheSize, Footprint, PassSizes, ServerRanks
 from megarl.models.tensors import TensorLayout, interleaved, whole
 
@@ -78,6 +78,11 @@ class Attention(Block):
             held = self.q_proj_heads / server.attention + 2 * self._served_kv_heads(server)
             return held / (self.q_proj_heads + 2 * self.kv_heads)
         return 1 / server.attention
+
+    def fp8_layers(self, server: ServerRanks) -> list[Fp8Layer]:
+        keys = "self_attention.linear_qkv.weight", "self_attention.linear_proj.weight"
+        heads = self.heads / server.attention, self._served_kv_heads(server)
+        return [Fp8Layer(self.name, keys, tuple(count * self.head_dim for count in heads))]
 
     def footprint(self, sizes: PassSizes) -> Footprint:
         tp = sizes.config.parallel.tp

@@ -18,6 +18,16 @@ from megarl.config.learner import ParallelConfig
 from megarl.models.blocks.sizes import CacheSize, Footprint, PassSizes, ServerRanks
 from megarl.models.tensors import TensorLayout
 
+FP8_BLOCK = 128  # the rows and the columns that share a scale
+
+
+class Fp8Layer(NamedTuple):
+    """Linear layers that a server quantises together, or not at all."""
+
+    module: str  # SGLang's name for them within a layer
+    keys: tuple[str, ...] = ()  # their weights; none if they are never quantised
+    shares: tuple[float, ...] = ()  # the sizes on one rank that must be whole blocks
+
 
 class GpuPackage(NamedTuple):
     """A package whose kernels the learner needs for a block, on a GPU only."""
@@ -77,6 +87,15 @@ class Block(ABC):
     @abstractmethod
     def server_share(self, key: str, server: ServerRanks) -> float:
         """The share of a tensor that one rank of a server holds."""
+
+    def fp8_layers(self, server: ServerRanks) -> list[Fp8Layer]:
+        """All of the block's layers that SGLang would quantise. None are listed if it cannot be FP8."""
+        return []
+
+    def fp8_problems(self, server: ServerRanks) -> Iterator[str]:
+        """Yield each reason why a server of this layout cannot hold the block in FP8."""
+        if not self.fp8_layers(server):
+            yield f"megarl cannot serve this family's {type(self).__name__} in FP8; set it to null"
 
     @abstractmethod
     def footprint(self, sizes: PassSizes) -> Footprint:

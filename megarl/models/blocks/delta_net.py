@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megarl.config.learner import ParallelConfig
-from megarl.models.blocks.block import Block, GpuPackage
+from megarl.models.blocks.block import Block, Fp8Layer, GpuPackage
 from megarl.models.blocks.sizes import FLOAT32, CacheSize, Footprint, PassSizes, ServerRanks
 from megarl.models.tensors import TensorLayout, sections, whole
 
@@ -75,6 +75,14 @@ class DeltaNet(Block):
 
     def server_share(self, key: str, server: ServerRanks) -> float:
         return 1 if "norm" in key else 1 / server.attention
+
+    def fp8_layers(self, server: ServerRanks) -> list[Fp8Layer]:
+        sections = (f"self_attention.in_proj.weight.{name}" for name in ("query", "key", "value", "z"))
+        shares = self._keys / server.attention, self._values / server.attention
+        return [
+            Fp8Layer("linear_attn", (*sections, "self_attention.out_proj.weight"), shares),
+            Fp8Layer("linear_attn.in_proj_ba"),  # it has two rows for each head
+        ]
 
     def footprint(self, sizes: PassSizes) -> Footprint:
         """The footprint with flash-linear-attention's kernels."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from megarl.config.learner import ParallelConfig
-from megarl.models.blocks.block import Block, undivided
+from megarl.models.blocks.block import Block, Fp8Layer, undivided
 from megarl.models.blocks.sizes import Footprint, PassSizes, ServerRanks
 from megarl.models.tensors import TensorLayout, interleaved, whole
 
@@ -31,6 +31,10 @@ class DenseMLP(Block):
 
     def server_share(self, key: str, server: ServerRanks) -> float:
         return 1 if "norm" in key else 1 / int(server.flags.get("moe_dense_tp_size", server.tp))
+
+    def fp8_layers(self, server: ServerRanks) -> list[Fp8Layer]:
+        keys = "mlp.linear_fc1.weight", "mlp.linear_fc2.weight"
+        return [Fp8Layer("mlp", keys, (self.width * self.server_share(keys[0], server),))]
 
     def footprint(self, sizes: PassSizes) -> Footprint:
         # Gate, up and their product are kept. The gradients of all three then take the product's place.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from megarl.config.learner import ParallelConfig
-from megarl.models.blocks.block import Block, undivided
+from megarl.models.blocks.block import FP8_BLOCK, Block, Fp8Layer, undivided
 from megarl.models.blocks.dense_mlp import swiglu
 from megarl.models.blocks.sizes import FLOAT32, Footprint, PassSizes, ServerRanks
 from megarl.models.tensors import TensorLayout, stacked, whole
@@ -42,6 +42,11 @@ class Experts(Block):
     groups: int = 1  # the experts fall into this many groups
     top_groups: int = 1  # a token's experts all come from its best so many groups
     names: ExpertNames = field(default_factory=ExpertNames)
+
+    @property
+    def serves_fp8(self) -> bool:
+        """Whether SGLang loads scales for them: it does for gated MLPs that have tensors of their own."""
+        return len(self.names.matrices) == 3
 
     def tensors(self, layer: str, hidden: int) -> dict[str, TensorLayout]:
         block = f"{layer}{self.names.block}."
@@ -89,6 +94,27 @@ class Experts(Block):
         all_to_all = server.flags.get("moe_a2a_backend", "none") != "none"
         replicated = "norm" in key or ".router." in key or (".shared_experts." in key and all_to_all)
         return 1 if replicated else 1 / server.tp
+
+    def fp8_layers(self, server: ServerRanks) -> list[Fp8Layer]:
+        def matrices(module: str) -> tuple[str, ...]:
+            return f"mlp.{module}.linear_fc1.weight", f"mlp.{module}.linear_fc2.weight"
+
+        if not self.serves_fp8:
+            return []
+        layers = [Fp8Layer(f"{self.names.block}.experts", matrices("experts.experts"), (self.width,))]
+        if self.shared_width:
+            keys, down = matrices("shared_experts"), self.shared_matrices("", 1)[1].parts[0].box.name
+            share = self.shared_width * self.server_share(keys[0], server)
+            layers.append(Fp8Layer(f"{self.names.block}.{down.partition('.')[0]}", keys, (share,)))
+        return layers
+
+    def fp8_problems(self, server: ServerRanks) -> Iterator[str]:
+        yield from super().fp8_problems(server)
+        # SGLang repeats the scales onto a finer grid if a rank's share cuts a block, but no finer than 32.
+        if self.width % FP8_BLOCK:
+            yield f"the experts are {self.width} wide, which is no multiple of {FP8_BLOCK}; set it to null"
+        elif (share := self.width * server.ep / server.tp) % 32:
+            yield f"a server's share of an expert is {share:g} wide, which is no multiple of 32; raise its ep"
 
     def footprint(self, sizes: PassSizes) -> Footprint:
         """The footprint with the all-to-all dispatcher, and an even load. DeepEP makes fewer copies."""

@@ -15,6 +15,10 @@ _GATE = "mlp.shared_experts.gate_weight"
 class GatedExperts(Experts):
     """The shared expert's output is multiplied by a sigmoid: one number for each token."""
 
+    @property
+    def serves_fp8(self) -> bool:
+        return True  # Qwen3.5's loader also takes the scales of all experts in two tensors
+
     def tensors(self, layer: str, hidden: int) -> dict[str, TensorLayout]:
         gate = whole(f"{layer}mlp.shared_expert_gate.weight", 1, hidden)
         return super().tensors(layer, hidden) | {_GATE: gate}

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from megarl.config.learner import ParallelConfig
 from megarl.models.blocks.attention import attention_footprint
-from megarl.models.blocks.block import Block, causal_pairs, undivided
+from megarl.models.blocks.block import Block, Fp8Layer, causal_pairs, undivided
 from megarl.models.blocks.sizes import FLOAT32, CacheSize, Footprint, PassSizes, ServerRanks
 from megarl.models.tensors import TensorLayout, whole
 
@@ -68,6 +68,12 @@ class LatentAttention(Block):
 
     def server_share(self, key: str, server: ServerRanks) -> float:
         return 1 if "norm" in key or "_down_proj" in key else 1 / server.attention
+
+    def fp8_layers(self, server: ServerRanks) -> list[Fp8Layer]:
+        keys = tuple(key for key in self.tensors("", 1) if key.endswith("proj.weight"))
+        widths = self.plain_dim + self.rotary_dim, self.plain_dim + self.value_dim, self.value_dim
+        shares = (self.heads / server.attention * width for width in widths)
+        return [Fp8Layer("self_attn", keys, (*shares, self.q_rank or 0, self.kv_rank))]
 
     def footprint(self, sizes: PassSizes) -> Footprint:
         # Megatron pads the values to the keys' size, and cuts a copy of the output back. Each latent is

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megarl.config.learner import ParallelConfig
-from megarl.models.blocks.block import GpuPackage, causal_pairs
+from megarl.models.blocks.block import Fp8Layer, GpuPackage, causal_pairs
 from megarl.models.blocks.latent_attention import LatentAttention
 from megarl.models.blocks.sizes import FLOAT32, CacheSize, Footprint, PassSizes, ServerRanks
 from megarl.models.tensors import TensorLayout, whole
@@ -59,6 +59,9 @@ class SparseAttention(LatentAttention):
 
     def server_share(self, key: str, server: ServerRanks) -> float:
         return 1 if ".indexer." in key else super().server_share(key, server)
+
+    def fp8_layers(self, server: ServerRanks) -> list[Fp8Layer]:
+        return []  # SGLang's FP8 indexer fuses and converts its weights differently on each kind of GPU
 
     def footprint(self, sizes: PassSizes) -> Footprint:
         """The footprint with fused kernels. Each head attends in the latent's width, to gathered latents."""

@@ -17,8 +17,10 @@ from megarl.weights.sync.flags import LOADER
 from megarl.weights.sync.link import LinkError, host_store
 from megarl.weights.sync.messages import SyncMessage, decode, encode
 from megarl.weights.sync.outcome import SyncTarget
+from megarl.weights.sync.probes import Probe
 from megarl.weights.sync.protocol import (
-    PARTIAL_PROTOCOL,
+    NEWEST_PROTOCOL,
+    PROBES_KEY,
     PROTOCOLS,
     TENSORS_KEY,
     ReceiverCommand,
@@ -48,11 +50,12 @@ class Commander:
     def trace(self) -> list[bytes]:
         """Ask each rank for the boxes that it needs, and return them encoded. Refuses an unfit server."""
         sender = self._sender
+        needs_newest = sender.changing is not None or sender.inventory.quantised
         self._store.set(TENSORS_KEY, encode(list(sender.inventory.tensors.values())))
         commands: list[ReceiverCommand] = [
             TraceCommand(
                 action="trace",
-                protocol=PROTOCOLS[sender.device.type] if sender.changing is None else PARTIAL_PROTOCOL,
+                protocol=NEWEST_PROTOCOL if needs_newest else PROTOCOLS[sender.device.type],
                 device=sender.device.type,
                 link=sender.link,
                 host=self.address[0],
@@ -78,7 +81,7 @@ class Commander:
             theirs = [message for message in messages if message.receiver == receiver]
             self._store.set(schedule_key(receiver), encode(theirs))
 
-    def update(self, version: int, base: int | None, number: int, partial: bool) -> None:
+    def update(self, version: int, base: int | None, number: int, partial: bool, probes: list[Probe]) -> None:
         """Have the server receive its `number`-th update in the session that is open, and close that."""
         commands: list[ReceiverCommand] = [
             UpdateCommand(
@@ -88,6 +91,8 @@ class Commander:
         ]
         try:
             self._store.delete_key(arrived_key(number - 1))
+            if probes:
+                self._store.set(PROBES_KEY, encode(probes))
             # The ranks give up on the link after one timeout, and then need time to say so.
             replies = cast(list[UpdateReply], self._ask(commands, grace=self._admin.timeout / 2))
         except BaseException:
@@ -168,6 +173,6 @@ def _check_nothing_skipped(sender: Sender, replies: list[TraceReply]) -> None:
     read: Counter[str] = Counter()
     for box in distinct:
         read[box.name] += box.numel
-    shapes = sender.architecture.hf_shapes.items()
-    if skipped := [name for name, shape in shapes if read[name] < Box.whole(name, shape).numel]:
+    tensors = sender.inventory.tensors.values()
+    if skipped := [name for name, _, shape in tensors if read[name] < Box.whole(name, shape).numel]:
         raise MegarlError(f"its model skips all or part of {abbreviate(skipped)}; is it the learner's model?")

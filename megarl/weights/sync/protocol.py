@@ -12,7 +12,8 @@ from megarl.models.boxes import Box
 # The protocol's version, by the learner's device. 2 adds what GPUs need: a choice of link, the name of the
 # NCCL back end, and a first broadcast that proves the connection. CPUs go on with servers that know only 1.
 PROTOCOLS = {"cpu": 1, "cuda": 2}
-PARTIAL_PROTOCOL = 3  # adds updates that leave out frozen tensors, on either device; only LoRA asks for it
+# 3 adds updates that leave out frozen tensors, and FP8 with its probes. Only a run that uses one asks for it.
+NEWEST_PROTOCOL = 3
 
 
 class TraceCommand(TypedDict):
@@ -79,6 +80,7 @@ type ReceiverReply = TraceReply | UpdateReply | ErrorReply | RefusalReply
 
 # The keys of the store that learner rank 0 hosts for each server.
 TENSORS_KEY = "tensors"  # from the learner: every tensor's name, dtype and shape, the embedding first
+PROBES_KEY = "probes"  # from the learner, with FP8: this update's probes; since protocol 3
 
 
 def schedule_key(rank: int) -> str:

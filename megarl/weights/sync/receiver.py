@@ -4,6 +4,7 @@ SGLang calls `loader` as a custom weight loader, with the live model. That is th
 server runs this code. sharded.py shows the exchange, and protocol.py has the commands and replies.
 """
 
+import functools
 import json
 import logging
 import os
@@ -18,12 +19,14 @@ from megarl.config.sync import LinkKind
 from megarl.errors import abbreviate
 from megarl.models.boxes import Box, Shard
 from megarl.weights.flat import dtype_name
-from megarl.weights.formats.safetensors import TensorSpec
+from megarl.weights.formats.safetensors import FP8, TensorSpec
 from megarl.weights.plan import buckets
 from megarl.weights.sync.link import Link, LinkError, join_store, own_address_for
 from megarl.weights.sync.messages import SyncMessage, decode, decode_messages, due, encode
+from megarl.weights.sync.probes import Probe, failed_probes
 from megarl.weights.sync.protocol import (
-    PARTIAL_PROTOCOL,
+    NEWEST_PROTOCOL,
+    PROBES_KEY,
     PROTOCOLS,
     TENSORS_KEY,
     ErrorReply,
@@ -38,7 +41,7 @@ from megarl.weights.sync.protocol import (
     reply_key,
     schedule_key,
 )
-from megarl.weights.sync.tracing import LoaderTrace, Need, trace
+from megarl.weights.sync.tracing import CACHE_SCALES, LoaderTrace, Need, trace
 from megarl.weights.sync.wire import one_thread, receive_all
 
 _HEAD = "lm_head.weight"  # to SGLang's loaders, in every family
@@ -74,6 +77,7 @@ class _Receiver:
         self._address = command["host"], command["port"]
         self._store = join_store(self._address, command["timeout"])
         self._tensors: dict[str, TensorSpec] = {}
+        self._quantised = False
         self._trace = LoaderTrace([], [], [])
         # Whole tensors that the model's loader transforms, so that they cannot be received into a parameter.
         self._kept: dict[str, torch.Tensor] = {}
@@ -105,14 +109,12 @@ class _Receiver:
     def _describe(self, model: torch.nn.Module) -> TraceReply | RefusalReply:
         """Trace the model's loader, and report the boxes that it reads or why it cannot be synced."""
         device = next(model.parameters()).device.type
-        if self._setup["protocol"] not in (PROTOCOLS[self._setup.get("device", device)], PARTIAL_PROTOCOL):
+        if self._setup["protocol"] not in (PROTOCOLS[self._setup.get("device", device)], NEWEST_PROTOCOL):
             return RefusalReply(refusal="it runs another release of megarl than the learner")
-        parameters = dict(model.named_parameters())
-        if narrow := [name for name, value in parameters.items() if value.itemsize == 1]:
-            return RefusalReply(
-                refusal=f"it is quantised ({abbreviate(narrow)}), so it cannot hold the learner's weights"
-            )
         self._tensors = {fields[0]: TensorSpec(*fields) for fields in decode(self._store.get(TENSORS_KEY))}
+        self._quantised = any(tensor.dtype == FP8 for tensor in self._tensors.values())
+        if refusal := _quantisation_problem(dict(model.named_parameters()), self._quantised):
+            return RefusalReply(refusal=refusal)
         self._trace = trace(model, self._tensors.values())
         embedding, tied = next(iter(self._tensors.values())), _HEAD not in self._tensors
         if tied and self._trace.uncovered:  # some of SGLang's models keep an LM head even if it is tied
@@ -124,7 +126,7 @@ class _Receiver:
             # SGLang fixes the type of a few parameters, such as attention sinks, whatever its --dtype. Those
             # may round, but not the model as a whole, nor a tensor that the learner keeps wider on purpose.
             sent = self._tensors[name].dtype
-            if embedding.name in self._trace.rounded or sent != embedding.dtype:
+            if embedding.name in self._trace.rounded or sent != embedding.dtype or held.itemsize == 1:
                 types = f"in {dtype_name(held)}, and the learner in {sent}"
                 return RefusalReply(refusal=f"it holds {name} {types}; its --dtype must be model.dtype")
         boxes = [need.box for need in self._trace.needs]
@@ -135,7 +137,7 @@ class _Receiver:
             cumem=os.environ.get("NCCL_CUMEM_ENABLE", "1"),
         )
 
-    def _update(self, model: Any, command: UpdateCommand) -> UpdateReply | ErrorReply:
+    def _update(self, model: Any, command: UpdateCommand) -> ReceiverReply:
         """Receive every message of the schedule into the model's parameters."""
         if command["base"] not in (None, self._version):
             return ErrorReply(error=f"the changes are against version {command['base']}, not {self._version}")
@@ -150,6 +152,10 @@ class _Receiver:
             shards = (self._shard(need, parameters, link.device) for need in needs)
             return [shard.part(box) for shard, box in zip(shards, message.boxes, strict=True)]
 
+        if command["base"] is None and not command.get("partial"):  # a colocated server wakes with garbage
+            for name, shape, stride, offset, value in self._trace.padding:
+                data = parameters[name].data
+                data.as_strided(shape, stride, data.storage_offset() + offset).fill_(value)
         with one_thread(), link.phase(deadline):
             receipt = receive_all(link, due(self._messages, command.get("partial", False)), views)
         if receipt.damaged:
@@ -157,8 +163,29 @@ class _Receiver:
             cause = "" if command["base"] is None else "; had its weights changed since the last update?"
             return ErrorReply(error=f"wrong checksum for the buckets with {abbreviate(list(names))}{cause}")
         self._reload_derived(model, parameters, link.device)
+        if self._quantised:
+            _reset_cache_scales(model)
+            if wrong := self._failed_probes(parameters, link.device):
+                return RefusalReply(refusal=f"dequantised, its {abbreviate(wrong)} is not the learner's")
         self._version = command["version"]
         return UpdateReply(bytes=receipt.nbytes)
+
+    def _failed_probes(self, parameters: dict[str, torch.Tensor], device: torch.device) -> list[str]:
+        stored = decode(self._store.get(PROBES_KEY))
+        probes = [Probe(Box(name, tuple(at), tuple(shape)), values) for (name, at, shape), values in stored]
+
+        def held(name: str) -> list[Shard]:
+            return [self._shard(need, parameters, device) for need in self._needs[name]]
+
+        return list(dict.fromkeys(failed_probes(probes, held)))
+
+    @functools.cached_property
+    def _needs(self) -> dict[str, list[Need]]:
+        """This rank's needs, by their tensor's name."""
+        needs = defaultdict(list)
+        for need in self._trace.needs:
+            needs[need.box.name].append(need)
+        return needs
 
     def _connect(self, device: torch.device, deadline: float) -> Link:
         """Read this rank's schedule and join the link, in which the learner's ranks come first."""
@@ -190,15 +217,10 @@ class _Receiver:
         such copies after a custom loader. Each tensor is rebuilt from this rank's boxes, with NaN in the
         parts that the rank never reads.
         """
-        if not self._trace.derived:
-            return
-        needs = defaultdict(list)
-        for need in self._trace.needs:
-            needs[need.box.name].append(need)
 
         def rebuilt(name: str) -> torch.Tensor:
             whole = Shard(Box.whole(name, self._tensors[name].shape), self._blank(name, device))
-            for need in needs[name]:
+            for need in self._needs[name]:
                 whole.part(need.box).copy_(self._shard(need, parameters, device).view)
             return whole.view
 
@@ -209,3 +231,22 @@ class _Receiver:
     def _blank(self, name: str, device: torch.device) -> torch.Tensor:
         _, dtype, shape = self._tensors[name]
         return torch.full(shape, torch.nan, dtype=getattr(torch, dtype), device=device)
+
+
+def _quantisation_problem(parameters: dict[str, torch.Tensor], sends_fp8: bool) -> str | None:
+    if not sends_fp8 and (narrow := [name for name, value in parameters.items() if value.itemsize == 1]):
+        return f"it is quantised ({abbreviate(narrow)}), so it cannot hold the learner's weights"
+    scales = {name: value for name, value in parameters.items() if name.endswith("_scale_inv")}
+    if packed := [name for name, value in scales.items() if value.dtype != torch.float32]:
+        remedy = "set its fp8_gemm_backend and moe_runner_backend to triton"
+        return f"its scales are not float32 ({abbreviate(packed)}); {remedy}"
+    return None
+
+
+def _reset_cache_scales(model: Any) -> None:
+    """Dummy weights draw them at random, and a colocated server wakes with garbage in them."""
+    for name, scale in model.named_parameters():
+        if name.endswith(CACHE_SCALES):
+            scale.fill_(1)
+            module, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(module), f"{attribute}_float", 1.0)

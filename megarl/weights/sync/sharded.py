@@ -37,6 +37,7 @@ from megarl.weights.sync.link import Address, Link, LinkError, join_store
 from megarl.weights.sync.link_thread import LinkThreadStuck
 from megarl.weights.sync.messages import SyncMessage, decode_needs, due, plan_messages
 from megarl.weights.sync.outcome import Outcome, SyncTarget, healthy
+from megarl.weights.sync.probes import Probe, take_probes
 from megarl.weights.sync.protocol import arrived_key
 from megarl.weights.sync.transport import Sender
 from megarl.weights.sync.wire import Delivery, one_thread, send_all
@@ -53,15 +54,18 @@ class ShardedTransport:
         self._commanders: dict[Endpoint, Commander] = {}  # on rank 0
         self._base: list[Shard] = []  # for deltas, a copy of the weights as they were last sent
         self._base_version: int | None = None
+        self._probes: list[Probe] = []
 
     @contextmanager
     def staged(self, version: int, shards: Sequence[Shard]) -> Iterator[None]:
-        """Once the servers have resumed, copy the weights as the base of the next delta."""
+        """Take FP8's probes. Once the servers have resumed, copy the weights as the next delta's base."""
+        if self._sender.inventory.quantised:
+            self._probes = take_probes(self._sender.ranks, shards, version)
         yield
         if self._sender.sync.delta and version != self._base_version:
-            self._base = self._base or [Shard(box, torch.empty_like(view)) for box, view in shards]
+            self._base = self._base or [Shard(s.box, torch.empty_like(s.view, dtype=s.dtype)) for s in shards]
             for old, new in zip(self._base, shards, strict=True):
-                old.view.copy_(new.view.detach())
+                old.view.copy_(new.part(new.box).detach())
             self._base_version = version
 
     def connect(self, servers: list[SyncTarget], shards: Sequence[Shard]) -> None:
@@ -119,7 +123,8 @@ class ShardedTransport:
 
         def command(server: SyncTarget) -> None:
             stream = self._streams[server.endpoint]
-            self._commanders[server.endpoint].update(version, stream.version, stream.updates, stream.partial)
+            commander = self._commanders[server.endpoint]
+            commander.update(version, stream.version, stream.updates, stream.partial, self._probes)
 
         wait_until_sent = self._sender.link_thread.start(lambda: self._send_buckets(streams, shards))
         self._sender.on_rank0(servers, command)

@@ -32,6 +32,7 @@ from megarl.weights.formats.safetensors import TensorSpec
 from megarl.weights.sync.traced import Traced, follow
 
 aten = torch.ops.aten
+CACHE_SCALES = (".k_scale", ".v_scale")  # an FP8 server has these for its KV cache, and the learner has none
 
 
 class Need(NamedTuple):
@@ -43,6 +44,16 @@ class Need(NamedTuple):
     stride: tuple[int, ...] = ()
 
 
+class Padding(NamedTuple):
+    """A view of a parameter that the loader fills with a constant."""
+
+    parameter: str
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    value: Any
+
+
 @dataclass(frozen=True)
 class LoaderTrace:
     """What one server rank's `load_weights` was seen to do."""
@@ -51,6 +62,7 @@ class LoaderTrace:
     derived: list[str]  # tensors that must also pass through `load_weights`, which derives things from them
     uncovered: list[str]  # parameters that the loader leaves unwritten, in whole or in part
     rounded: dict[str, torch.dtype] = field(default_factory=dict)  # tensors that it casts to a narrower type
+    padding: list[Padding] = field(default_factory=list)
 
 
 def trace(model: Any, tensors: Iterable[TensorSpec]) -> LoaderTrace:
@@ -70,9 +82,10 @@ def trace(model: Any, tensors: Iterable[TensorSpec]) -> LoaderTrace:
     needs = [need for need in dict.fromkeys(tracer.needs) if need.box.name not in opaque]
     needs += [Need(Box.whole(name, tuple(whole[name].shape)), None) for name in sorted(opaque)]
     parameters = tracer.parameters.items()
-    uncovered = [name for name, value in parameters if sum(tracer.written[name].values()) < value.numel()]
+    unfilled = (name for name, value in parameters if sum(tracer.written[name].values()) < value.numel())
+    uncovered = [name for name in unfilled if not name.endswith(CACHE_SCALES)]
     replayed = [name for name in whole if name in derived or name in opaque]
-    return LoaderTrace(needs, replayed, uncovered, tracer.rounded)
+    return LoaderTrace(needs, replayed, uncovered, tracer.rounded, tracer.padding)
 
 
 class _Tracer(TorchDispatchMode):
@@ -82,6 +95,7 @@ class _Tracer(TorchDispatchMode):
         super().__init__()
         self.parameters = dict(model.named_parameters())
         self.needs: list[Need] = []
+        self.padding: list[Padding] = []
         # For each parameter, the size of each distinct view of it that was written.
         self.written: dict[str, dict[object, int]] = {name: {} for name in self.parameters}
         self.read: set[str] = set()  # parameters from which the loader computed something
@@ -107,6 +121,10 @@ class _Tracer(TorchDispatchMode):
         if not any(isinstance(x, Traced) for x in inputs):
             if func._schema.is_mutable and op not in (aten.fill_, aten.zero_):  # those two write padding
                 self.overwritten.update(self._owners(kwargs.get("out", args[0])))
+            elif target:
+                view, value = args[0], args[1] if op is aten.fill_ else 0
+                offset = view.storage_offset() - self.parameters[target].storage_offset()
+                self.padding.append(Padding(target, view.shape, view.stride(), offset, value))
             return func(*args, **kwargs)
         if target and op is aten.copy_ and args[0].shape == args[1].shape:
             self._record(target, args[0], args[1])
@@ -141,8 +159,13 @@ class _Tracer(TorchDispatchMode):
             steps = dict(zip(axes, view.stride(), strict=True))
             stride = tuple(steps.get(axis, 1) for axis in range(len(box.shape)))
             self.needs.append(Need(box, parameter, offset, stride))
-            if torch.promote_types(source.dtype, view.dtype) != view.dtype:
+            if not _holds(view.dtype, source.dtype):
                 self.rounded[box.name] = view.dtype
+
+
+def _holds(held: torch.dtype, sent: torch.dtype) -> bool:
+    """Whether one type has all the values of another. FP8's codes mean nothing in any other type."""
+    return held == sent if 1 in (held.itemsize, sent.itemsize) else torch.promote_types(sent, held) == held
 
 
 def _span(x: torch.Tensor) -> range:

@@ -31,9 +31,7 @@ class Sender:
     source: Path  # the model's folder
     scratch: Path  # a folder that the servers can read
     link_thread: LinkThread
-    changing: frozenset[str] | None = (
-        None  # all that a server needs again once it has had the rest; None: all
-    )
+    changing: frozenset[str] | None = None  # all that a server needs more than once; None: every tensor
 
     @property
     def link(self) -> LinkKind:
@@ -41,7 +39,8 @@ class Sender:
 
     @property
     def bucket_bytes(self) -> int:
-        return max(int(self.sync.bucket_mb * 2**20), 1)
+        """FP8 halves a bucket, which leaves room for the codes that are made to fill it."""
+        return max(int(self.sync.bucket_mb * 2**20) // (2 if self.inventory.quantised else 1), 1)
 
     @property
     def copies(self) -> dict[str, str]:

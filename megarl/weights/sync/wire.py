@@ -22,7 +22,7 @@ from megarl.weights.sync.messages import SyncMessage
 
 _DENSE = -1  # in place of the number of changed elements
 # Values are compared as integers of the same size, so that NaN equals itself and -0 differs from 0.
-_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ROW = 1024  # the 8-byte words in a row of the checksum's matrix
 
 
