@@ -11,6 +11,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from megarl.data.deepseek_prompts import encoder_for
 from megarl.data.messages import Message, ToolSchema, UnusableMessage, parse_json_text
 
 _MARKER = "Zq7marker"
@@ -50,8 +51,11 @@ _CALL_STYLES = (_CallStyle(False, ""), _CallStyle(True, None), _CallStyle(False,
 class ChatTemplate:
     """The chat template of a transformers tokenizer, with the config's further `arguments` for it."""
 
-    def __init__(self, pretrained: Any, arguments: dict[str, Any]) -> None:
+    def __init__(self, pretrained: Any, arguments: dict[str, Any], model_type: object = None) -> None:
         self._pretrained, self._arguments = pretrained, arguments
+        self._render = pretrained.apply_chat_template if pretrained.chat_template else None
+        self._render = self._render or encoder_for(model_type, pretrained)
+        self.exists = self._render is not None
 
     def render(
         self, messages: list[Message], tools: Sequence[ToolSchema] = (), *, answered: bool = False
@@ -130,7 +134,7 @@ class ChatTemplate:
         if tools:
             options["tools"] = tools
         try:
-            text = str(self._pretrained.apply_chat_template(messages, **options))
+            text = str((self._render or self._pretrained.apply_chat_template)(messages, **options))
             text.encode()  # fails on a lone surrogate, which the JSON of a call's arguments can hold
         except Exception as error:
             raise UnusableMessage(f"the chat template refuses the messages: {error!s:.500}") from error

@@ -46,7 +46,9 @@ class Tokenizer:
             raise MegarlError(f"cannot load the tokenizer in {folder}: {error}") from error
         self.vocab_size, self._data = vocab_size, data
         self.stop_ids = _stop_ids(folder) | {self.pretrained.eos_token_id} - {None}
-        self.template = ChatTemplate(self.pretrained, data.chat_template_args)
+        self.template = ChatTemplate(
+            self.pretrained, data.chat_template_args, _read(folder / "config.json").get("model_type")
+        )
 
     def templated(self, prompt: Prompt) -> str:
         """The text that the model is given. Raises `MegarlError` if that cannot be what the row says."""
@@ -118,7 +120,7 @@ class Tokenizer:
 
     @property
     def applies_template(self) -> bool:
-        return self._data.apply_chat_template and bool(self.pretrained.chat_template)
+        return self._data.apply_chat_template and self.template.exists
 
     def ids(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         return list(self.pretrained.encode(text, add_special_tokens=add_special_tokens, verbose=False))
@@ -148,11 +150,15 @@ class TooLong(Exception):
     """The prompt leaves no room for a whole response."""
 
 
+def _read(file: Path) -> dict[str, Any]:
+    return json.loads(file.read_bytes()) if file.exists() else {}
+
+
 def _stop_ids(folder: Path) -> set[int]:
     """The end-of-sequence ids that the model's configs name. A chat model often has several."""
     ids: set[int] = set()
     for file in (folder / "config.json", folder / "generation_config.json"):
-        values = json.loads(file.read_bytes()) if file.exists() else {}
+        values = _read(file)
         for section in (values, values.get("text_config") or {}):
             if (eos := section.get("eos_token_id")) is not None:
                 ids.update(eos if isinstance(eos, list) else [eos])

@@ -77,17 +77,9 @@ def _send_weights(
     from megarl.weights.stored import load_weights
     from megarl.weights.sync.weight_sync import WeightSync
 
-    in_float32 = {
-        p.box.name
-        for layout in architecture.megatron_tensors.values()
-        if layout.float32
-        for p in layout.parts
-    }
-    dtype = getattr(torch, config.model.dtype)
+    dtypes = {name: architecture.own_dtypes.get(name, config.model.dtype) for name in architecture.hf_shapes}
     shards = [
-        Shard(
-            Box.whole(name, shape), torch.empty(shape, dtype=torch.float32 if name in in_float32 else dtype)
-        )
+        Shard(Box.whole(name, shape), torch.empty(shape, dtype=getattr(torch, dtypes[name])))
         for name, shape in architecture.hf_shapes.items()
     ]
     load_weights(model, architecture, shards)

@@ -103,7 +103,7 @@ def _stage_problems(parallel: ParallelConfig, layers: int) -> Iterator[str]:
 
 def _first_layer_problems(parallel: ParallelConfig, architecture: Architecture) -> Iterator[str]:
     """Find the pipeline stages that begin with a layer which needs more than the hidden states before it."""
-    for stage in stage_ranges(parallel, architecture.num_layers):
+    for stage in stage_ranges(parallel, architecture.num_layers)[1:]:
         for layer in architecture.layers[stage.start : stage.stop][:1]:
             if why := next(filter(None, (block.continues_stage for block in layer)), None):
                 yield (
@@ -122,7 +122,7 @@ def _freeze_problems(patterns: list[str], architecture: Architecture) -> Iterato
         if not matches:
             yield f"learner.freeze: {pattern!r} matches none of the model's tensors"
         frozen |= matches
-    layouts = [layout for layout in architecture.megatron_tensors.values() if not layout.float32]
+    layouts = [each for key, each in architecture.megatron_tensors.items() if architecture.is_trained(key)]
     fused = [{part.box.name for part in layout.parts} for layout in layouts]
     if all(names <= frozen for names in fused):
         yield "learner.freeze leaves nothing to train"

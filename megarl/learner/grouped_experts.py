@@ -59,6 +59,8 @@ class GroupedExperts(torch.nn.Module):
         if not self.config.gated_linear_unit:
             return self.config.activation_func(inner)
         gate, up = inner.chunk(2, -1)
+        if limit := self.config.activation_func_clamp_value:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
         return self.config.activation_func(gate) * up
 
 

@@ -87,7 +87,10 @@ def prepare(
 
     `layers` are the Hugging Face numbers of this stage's MoE layers, in the order of `microbatch.routes`.
     """
-    layout = TokenLayout.of(microbatch.lengths, microbatch.rows, parallel)
+    if any(block.contiguous for block in architecture.distinct_blocks):
+        layout = TokenLayout.in_runs(microbatch.lengths, parallel)
+    else:
+        layout = TokenLayout.of(microbatch.lengths, microbatch.rows, parallel)
     cp_rank = parallel_state.get_context_parallel_rank()
     held = layout.held_by(cp_rank)  # [P / cp]
     # Sequence parallelism gives each TP rank's routers one contiguous piece of those rows: [t].
@@ -107,8 +110,8 @@ def prepare(
         **_packing(np.array([layout.size]) if layout.shared else layout.path_lengths, device),
         shared=layout.shared,
         tree=TokenTree.of(layout, cp_rank, device),
-        tiles=cut_into_tiles(layout, cp_rank) if plain_torch else [],
-        calls=plan_calls(layout, cp_rank, device) if varlen else [],
+        tiles=cut_into_tiles(layout, cp_rank) if plain_torch and not layout.contiguous else [],
+        calls=plan_calls(layout, cp_rank, device) if varlen and not layout.contiguous else [],
         rope_positions=int32(_rope_positions(layout, cp_rank), device) if layout.shared else None,
         routes=routes,
         sequences=len(microbatch.lengths),

@@ -47,11 +47,12 @@ class Router(TopKRouter):
         packed = packed_seq_params
         layer = self.block_layers[self.layer_number - 1]
         flat = logits.view(-1, self.num_experts)  # [t, experts]
-        own = self._own_choice(flat)  # [t, top-k]
-        routes = own if packed.routes is None else packed.routes[layer].long()
+        by_table = self.is_hash_layer  # such a layer has nothing to choose, replay or balance
+        own = self.tid2eid[kwargs["input_ids"].flatten()].long() if by_table else self._own_choice(flat)
+        routes = own if by_table or packed.routes is None else packed.routes[layer].long()  # [t, top-k]
         with RouterReplay.replay_indices_for_call(self.router_replay, routes):
             weights, routing_map = super().routing(logits, *args, packed_seq_params=packed, **kwargs)
-        if self.accumulator is None:
+        if by_table or self.accumulator is None:
             return weights, routing_map
         imbalance = self._imbalance(flat, routes, packed) if self.balanced else None
         # Recomputation calls the router a second time; count each layer's routes once.
@@ -95,4 +96,6 @@ class Router(TopKRouter):
         before = shares.cumsum(0) - shares
         if self.score_function == "sigmoid":  # the softmax below is then each sigmoid over their sum
             logits = torch.nn.functional.logsigmoid(logits)
+        elif self.score_function == "sqrtsoftplus":
+            logits = torch.nn.functional.softplus(logits).log() / 2
         return self.num_experts * ((before[stop] - before[first]).float() * logits.softmax(1)).sum()

@@ -22,6 +22,8 @@ sequence is a path from a root. They are padded once, at the end. For `p q a b`,
     position   0  1  2  3  2  0  1
     end        5  5  4  4  5  7  7           row q attends to row k if k <= q < end[k]
 
+Compressed attention needs a `contiguous` split instead: each CP rank has one run of the rows.
+
 Tokens, replayed routes and targets are all indexed through this one layout, so they stay aligned.
 """
 
@@ -37,6 +39,7 @@ from megarl.models.parallel import packed_multiple, sequence_multiple
 
 type Indices = NDArray[np.int64]
 
+_SHORTEST_RUN = 128  # a window, or a pool of tokens, may reach into the rank before, but no further
 _CP_IMBALANCE = 1.05  # a tree is cut finer while the busiest CP rank has more than this times the mean work
 
 
@@ -52,6 +55,7 @@ class TokenLayout:
     path_lengths: Indices  # [sequences]
     cp: int
     shared: bool  # the rows are a prefix tree's, and not whole sequences end to end
+    contiguous: bool = False
 
     @classmethod
     def of(
@@ -72,6 +76,14 @@ class TokenLayout:
         if (tree.end - np.arange(tree.size)).sum() != (tree.position + 1).sum():
             raise MegarlError("a micro-batch's rows are not numbered in depth-first order of its prefix tree")
         return tree
+
+    @classmethod
+    def in_runs(cls, lengths: NDArray[np.int32], parallel: ParallelConfig) -> "TokenLayout":
+        """Lay out whole sequences for a contiguous split, in which no rank's run is short."""
+        plain = cls._end_to_end(lengths.astype(np.int64), parallel)
+        missing = max(_SHORTEST_RUN * parallel.cp - plain.size, 0) if parallel.cp > 1 else 0
+        padded = _with_filler(plain.path_lengths, missing)
+        return cls(plain.row, np.arange(padded.sum()), padded, parallel.cp, shared=False, contiguous=True)
 
     @classmethod
     def _end_to_end(cls, real: Indices, parallel: ParallelConfig) -> "TokenLayout":
@@ -114,6 +126,8 @@ class TokenLayout:
     @cached_property
     def owner(self) -> Indices:
         """[P], the context-parallel rank that holds each row."""
+        if self.contiguous:
+            return np.arange(self.size) * self.cp // self.size
         return _deal(self.position + 1, self.cp) if self.shared else zigzag(self.path_lengths, self.cp)
 
     def held_by(self, cp_rank: int) -> Indices:

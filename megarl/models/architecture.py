@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from megarl.models.blocks.block import Block
 from megarl.models.blocks.experts import Experts
+from megarl.models.blocks.streams import Streams
 from megarl.models.rope import Rope
 from megarl.models.serving import ReplyFormat, Serving
 from megarl.models.tensors import TensorLayout, whole
@@ -22,6 +23,13 @@ class ModelNames:
     final_norm: str = "model.norm.weight"
     head: str = "lm_head.weight"
     loaded_root: str | None = None  # what transformers renames `root` to as it loads, if it does
+    served: tuple[tuple[str, str], ...] = ()  # what SGLang replaces in the names of norms and routers
+
+    def in_sglang(self, name: str) -> str:
+        """A norm or a router as SGLang names its parameter."""
+        for old, new in self.served:
+            name = name.replace(old, new)
+        return name.replace(self.root, "model.", 1)
 
     def in_transformers(self, name: str) -> str:
         """A layer's tensor as a model of transformers names it."""
@@ -61,6 +69,7 @@ class Architecture:
     pad_token: int | None  # as in transformers, its embedding gets no gradient from being looked up
     rope: Rope | None  # None: attention is given no positions
     layers: tuple[tuple[Block, ...], ...]  # each layer's blocks: mostly attention, and then an MLP
+    streams: Streams | None = None  # None: the residual is one stream, with no hyper-connections
     names: ModelNames = field(default_factory=ModelNames)
     mtp_layers: int = 0  # for multi-token prediction, numbered on from the last layer; not trained
     carried: tuple[str, ...] = ()  # shell patterns for further tensors that are not trained, but exported
@@ -92,12 +101,12 @@ class Architecture:
 
     @cached_property
     def moe_layers(self) -> tuple[int, ...]:
-        """The numbers of the layers that have a router."""
-        return tuple(number for number, block in self.blocks if isinstance(block, Experts))
+        """The numbers of the layers whose router chooses the experts."""
+        return tuple(number for number, block in self.blocks if isinstance(block, Experts) and block.chooses)
 
     @property
     def experts(self) -> Experts | None:
-        """The block of the first of those layers. All have the same number of experts, and top-k."""
+        """The first block of experts. All have the same number of experts, and top-k."""
         return next((block for block in self.distinct_blocks if isinstance(block, Experts)), None)
 
     @property
@@ -116,6 +125,7 @@ class Architecture:
         for index, (number, block) in enumerate(self.blocks):
             own = block.tensors(self.names.layer(number), self.hidden_size)
             tensors |= {f"decoder.layers.{index}.{key}": layout for key, layout in own.items()}
+        tensors |= self.streams.head(self.hidden_size) if self.streams else {}
         tensors["decoder.final_norm.weight"] = whole(self.names.final_norm, self.hidden_size)
         if not self.tied:
             tensors["output_layer.weight"] = whole(self.names.head, *table)
@@ -124,6 +134,16 @@ class Architecture:
     def block_of(self, key: str) -> PlacedBlock | None:
         """The block that holds one of `megatron_tensors`; None for the embedding, final norm and head."""
         return self.blocks[int(key.split(".")[2])] if key.startswith("decoder.layers.") else None
+
+    def is_trained(self, key: str) -> bool:
+        """Whether one of `megatron_tensors` can have a gradient at all."""
+        return (placed := self.block_of(key)) is None or placed.block.is_trained(key)
+
+    @cached_property
+    def own_dtypes(self) -> dict[str, str]:
+        """By published name, the types of the tensors that do not follow the model's dtype."""
+        layouts = self.megatron_tensors.values()
+        return {part.box.name: each.dtype for each in layouts if each.dtype for part in each.parts}
 
     @cached_property
     def hf_shapes(self) -> dict[str, tuple[int, ...]]:

@@ -27,7 +27,8 @@ def copy_assets(source: Path, dest: Path, *, dtype: str | None = None) -> None:
     text = (source / CONFIG).read_bytes()
     original = json.loads(text)
     # auto_map names Python files that are not copied; transformers has all our families built in.
-    config = {key: value for key, value in original.items() if key not in ("quantization_config", "auto_map")}
+    dropped = ("quantization_config", "expert_dtype", "auto_map")
+    config = {key: value for key, value in original.items() if key not in dropped}
     if dtype:
         config |= dict.fromkeys(sorted(config.keys() & _DTYPE_KEYS) or ["dtype"], dtype)
         if isinstance(text_config := config.get("text_config"), dict):

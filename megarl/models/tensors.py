@@ -60,7 +60,7 @@ class TensorLayout:
 
     shape: tuple[int, ...]
     parts: tuple[Part, ...]  # in the order of `at`
-    float32: bool = False  # it stays in float32, whatever the model's dtype
+    dtype: str | None = None  # a type of four bytes that it keeps, whatever the model's dtype
 
     def cut(self, start: Sequence[int], view: "torch.Tensor") -> list[Shard]:
         """Split `view`, the region of this tensor that begins at `start`, into shards of Hugging Face boxes.
@@ -77,9 +77,9 @@ class TensorLayout:
         return [part.shard(common, view[common.within(held)]) for part, common in overlaps if common]
 
 
-def whole(name: str, *shape: int, float32: bool = False) -> TensorLayout:
+def whole(name: str, *shape: int, dtype: str | None = None) -> TensorLayout:
     """The layout of a tensor that is one Hugging Face tensor, unchanged."""
-    return TensorLayout(shape, (Part(Box.whole(name, shape), (0,) * len(shape)),), float32)
+    return TensorLayout(shape, (Part(Box.whole(name, shape), (0,) * len(shape)),), dtype)
 
 
 def transposed(name: str, *shape: int) -> TensorLayout:

@@ -22,8 +22,8 @@ def checkpoint_bytes(config: Config, architecture: Architecture) -> int:
             sum(layer.factor_sizes(rank)) for layer in adapted_layers(architecture, config.lora).values()
         )
         return factors * (_SAVED_STATE + (4 if dtype == "float32" else 2))
-    for layout in architecture.megatron_tensors.values():
-        trained = not layout.float32 and not is_frozen(layout.parts[0].box.name, freeze)
+    for key, layout in architecture.megatron_tensors.items():
+        trained = architecture.is_trained(key) and not is_frozen(layout.parts[0].box.name, freeze)
         total += tensor_bytes(layout, dtype)
         if trained:
             total += _SAVED_STATE * math.prod(layout.shape)

@@ -94,9 +94,9 @@ def _stage_memory(config: Config, architecture: Architecture, ranks: int, stage:
         replicas = ranks // parallel.pp // (split if expert else parallel.tp)
         rows = layout.shape[0] + (-layout.shape[0] % split if key in (_EMBEDDING, _HEAD) else 0)
         count = rows * math.prod(layout.shape[1:]) / split
-        weights += count * (4 if layout.float32 else width)
+        weights += count * (4 if layout.dtype else width)
         saved_by_fp8 += count * (width - _FP8) * (key in quantised)
-        can_train = not layout.float32 and (placed is None or placed.block.is_trained(key))
+        can_train = architecture.is_trained(key)
         if adapter := adapted.pop(layer_key(key), None):
             # One factor is divided with the weight, and the other only as the experts are.
             a, b = adapter.factor_sizes(config.lora.rank)
@@ -182,4 +182,4 @@ def _workspace_bytes(config: Config, architecture: Architecture, layers: set[int
 
 def tensor_bytes(layout: TensorLayout, dtype: str) -> int:
     """The size of a whole tensor, in the dtype that the run keeps it in."""
-    return math.prod(layout.shape) * (4 if layout.float32 else _WIDTH[dtype])
+    return math.prod(layout.shape) * (4 if layout.dtype else _WIDTH[dtype])

@@ -11,8 +11,8 @@ from megarl.errors import MegarlError, abbreviate
 from megarl.models import Architecture, TensorLayout
 from megarl.models.boxes import Box
 from megarl.weights.formats import safetensors, torch_dist
-from megarl.weights.formats.chunks import FLOATS, FP8, StoredTensor
-from megarl.weights.formats.mxfp4 import Mxfp4Tensor, take_mxfp4
+from megarl.weights.formats.chunks import FLOATS, FP8, POWER_OF_TWO, StoredTensor
+from megarl.weights.formats.mxfp4 import Mxfp4Tensor, take_fp4_matrices, take_mxfp4
 
 _MODEL_KEYS = ("embedding.", "decoder.", "output_layer.", torch_dist.UNTRAINED)
 _PADDED_KEYS = ("embedding.word_embeddings.weight", "output_layer.weight")
@@ -111,7 +111,8 @@ def _check(key: str, tensor: StoredTensor, shape: tuple[int, ...], catalog: Cata
         raise MegarlError(
             f"{where} has the shape {list(tensor.shape)}, but config.json makes it {list(shape)}"
         )
-    if tensor.dtype not in FLOATS and key not in catalog.scales:
+    is_table = key.endswith("tid2eid") and tensor.dtype in ("int32", "int64")
+    if tensor.dtype not in FLOATS and key not in catalog.scales and not is_table:
         raise MegarlError(f"{where} is {tensor.dtype}; {_SUPPORTED}")
 
 
@@ -144,19 +145,27 @@ def _separate_scales(catalog: Catalog, folder: Path) -> None:
     """Move the scales of quantised tensors out of `catalog.tensors`.
 
     FP8 is in DeepSeek's format: beside a `weight`, `weight_scale_inv` has a factor for each block of it.
+    DeepSeek-V4 calls that `scale`.
     """
     config = _read_config(folder)
     config = (config.get("text_config") or {}) | config
     catalog.mxfp4 = take_mxfp4(catalog.tensors) if _method(folder) == "mxfp4" else {}
+    catalog.mxfp4 |= take_fp4_matrices(catalog.tensors)
     quantised = [key for key, tensor in catalog.tensors.items() if tensor.dtype == FP8]
     catalog.block = fp8_block(folder, required=bool(quantised))
     if (named := config.get("dtype") or config.get("torch_dtype")) in FLOATS:
         catalog.dequantised = named
     for key in quantised:
         tensor, scale = catalog.tensors[key], catalog.tensors.pop(key + _SCALE, None)
+        scale = scale or catalog.tensors.pop(key.removesuffix("weight") + "scale", None)
         blocks = (math.ceil(n / size) for n, size in zip(tensor.shape[-2:], catalog.block, strict=False))
         shape = (*tensor.shape[:-2], *blocks)
-        if scale is None or len(shape) < 2 or scale.shape != shape or scale.dtype not in FLOATS:
+        if (
+            scale is None
+            or len(shape) < 2
+            or scale.shape != shape
+            or scale.dtype not in (*FLOATS, POWER_OF_TWO)
+        ):
             where = f"{tensor.chunks[0].file}: {key}"
             raise MegarlError(f"{where} is FP8, and needs {key}{_SCALE} of the shape {list(shape)}")
         catalog.scales[key] = scale

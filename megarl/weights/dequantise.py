@@ -17,7 +17,7 @@ def fp8_factors(
 ) -> torch.Tensor:
     """The scale of each element of `place`, a meta view of an FP8 matrix or of a stack of experts."""
     *_, height, width = tensor.shape
-    factors = _read(scales).view(-1, *scales.shape[-2:])
+    factors = _read(scales).float().view(-1, *scales.shape[-2:])
     matrix, rest = divmod(int(place.storage_offset()), height * width)
     row, column = divmod(rest, width)
     rows = torch.arange(row, row + place.shape[-2]) // block[0]
@@ -28,9 +28,12 @@ def fp8_factors(
 
 def read_mxfp4(tensor: Mxfp4Tensor, box: Box) -> torch.Tensor:
     """A box of an MXFP4 weight, [experts, in, out], in bfloat16."""
+    if tensor.matrix:
+        stacked = Box(box.name, (0, *box.start[::-1]), (1, *box.shape[::-1]))
+        return read_mxfp4(tensor._replace(matrix=False), stacked)[0].T
     experts, inputs, outputs = (slice(at, at + n) for at, n in zip(box.start, box.shape, strict=True))
     groups = slice(inputs.start // GROUP, math.ceil(inputs.stop / GROUP))
-    blocks, scales = (_read(stored, experts, outputs, groups) for stored in tensor)
+    blocks, scales = (_read(stored, experts, outputs, groups) for stored in tensor[:2])
     codes = torch.stack([blocks & 15, blocks >> 4], -1).flatten(-2)  # [experts, out, groups, 32]
     magnitudes = torch.tensor(_E2M1, dtype=torch.bfloat16)
     values = torch.cat([magnitudes, -magnitudes])[codes.int()]

@@ -83,7 +83,7 @@ def test_a_checkpoint_resumes_exactly_and_under_another_layout(model, tmp_path, 
     batches = make_batches(folder, steps=2)
     saved, other = (
         Job(make_config(folder, optimizer=GENTLE, parallel=parallel), batches)
-        for parallel in ({"tp": 2} | ({"ep": 2} if FAMILIES[family].routed else {}), {"pp": 2})
+        for parallel in (FAMILIES[family].divides | ({"ep": 2} if FAMILIES[family].routed else {}), {"pp": 2})
     )
     _, weights = run(saved, 2)
     run(replace(saved, batches=batches[:1], save=tmp_path), 2)
@@ -96,10 +96,8 @@ def test_a_checkpoint_resumes_exactly_and_under_another_layout(model, tmp_path, 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_three_steps_agree_with_the_server_and_with_transformers(model, tmp_path, family):
     """A small gap proves its load, its sync and its layers at once."""
-    folder, adam = (
-        model(family),
-        {"lr": 0.2, "eps": 1.0, "clip_grad": 100.0},
-    )  # so a step follows the gradient
+    # With this epsilon a step follows the gradient. Larger steps would amplify rounding in a delta net.
+    folder, adam = model(family), {"lr": 0.05, "eps": 1.0, "clip_grad": 100.0}
     sections = {"rollout": {"temperature": 0.7}, "algorithm": {"entropy_coef": 0.05}, "optimizer": adam}
     lines = train(write_job(tmp_path, folder, run={"steps": 3}, **sections))
     steps = [line for line in lines if line["step"]]

@@ -8,7 +8,7 @@ import pytest
 from megarl.models import read_architecture
 from megarl.models.parallel import fewest_ranks
 from tests.learner.cases import GAIN, Job, change, make_config, make_trajectories, run, worst
-from tests.support.models import EACH_FAMILY
+from tests.support.models import EACH_FAMILY, FAMILIES
 from tests.support.reference import Reference
 
 pytestmark = pytest.mark.engines
@@ -45,7 +45,7 @@ def test_each_family_on_one_rank_with_its_own_routes(model, family):
 
 @pytest.mark.parametrize("family", EACH_FAMILY)
 def test_each_family_across_tensor_and_pipeline_ranks(model, family):
-    check(model(family), parallel={"tp": 2, "pp": 2})
+    check(model(family), parallel=FAMILIES[family].divides | {"pp": 2})
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,7 @@ class Family:
     tiny: dict  # the tiny config, where it differs from COMMON
     quick: bool = False  # `make test` checks its gradient; for one family of each kind of block
     routed: bool = False  # it has routers
+    divides: dict = field(default_factory=lambda: {"tp": 2})  # a layout that divides its attention
     layouts: tuple = ()  # further `parallel` sections to check its gradient under
     variants: tuple = ()  # changes to the tiny config, to check its gradient with
     refused: tuple = ()  # (key, value) of config.json that must be refused by name

@@ -1,6 +1,7 @@
 """FP8 servers: the codes that ranks make of their shards, whole runs, and what is refused."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -58,7 +59,7 @@ def quantised(weight):
 
 
 def served_boxes(config, agree):
-    learner, architecture = make_learner(config), read_architecture(config.model.path)
+    learner, architecture = make_learner(config), read_architecture(Path(config.model.path))
     tensors = Fp8Tensors(architecture, ServerRanks(1, 1, {}))
     ranks = Peers(dist.new_group(backend="gloo"))
     quantiser = Quantiser(architecture, tensors, learner.shards, ranks, learner.shard_groups)

@@ -18,7 +18,7 @@ class Codec:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         pretrained = tokenizer.pretrained
-        if not pretrained.chat_template:
+        if not tokenizer.template.exists:
             raise MegarlError("an agent needs a model with a chat template, and model.path has none")
         if not hasattr(pretrained, "backend_tokenizer"):
             raise MegarlError("an agent needs a model with a tokenizer.json, and model.path has none")

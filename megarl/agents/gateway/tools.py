@@ -49,7 +49,7 @@ class ToolParser:
             hide_native_packages()
         from sglang.srt.parser.template_detection import detect_reasoning_pattern, detect_tool_call_parser
 
-        template = self._tokenizer.get_chat_template(tools=[{}])
+        template = self._tokenizer.get_chat_template(tools=[{}]) if self._tokenizer.chat_template else ""
         forced, toggle = detect_reasoning_pattern(template)
         guess = self._replies.tool_parser or detect_tool_call_parser(
             template, self._tokenizer, toggle, forced

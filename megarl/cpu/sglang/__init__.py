@@ -24,7 +24,8 @@ _ALWAYS = ("runtime", "memory_saver", "attention", "products", "experts", "sampl
 _BY_MODEL: dict[str, Callable[[dict[str, Any]], bool]] = {
     "fp8": lambda config: "quantization_config" in config,
     "latent_attention": lambda config: "kv_lora_rank" in config,
-    "sparse_attention": lambda config: "index_topk" in config,
+    "sparse_attention": lambda config: "index_topk" in config and "kv_lora_rank" in config,
+    "compressed_attention": lambda config: config["model_type"] == "deepseek_v4",
     "delta_net": lambda config: config["model_type"].startswith(("qwen3_next", "qwen3_5")),
     "mamba": lambda config: config["model_type"] == "nemotron_h",
     "sinks": lambda config: config["model_type"] == "gpt_oss",

@@ -14,6 +14,10 @@ _OPERATORS = torch.library.Library("aten", "IMPL")  # what is registered lasts a
 def stand_in() -> None:
     from sglang.srt.layers.attention.mamba import mamba
 
+    # SGLang imports the delta net's back end for any hybrid model, and that looks these up.
+    vars(torch.ops.sgl_kernel).update(
+        fused_sigmoid_gating_delta_rule_update_cpu=None, fused_gdn_gating_cpu=None
+    )
     vars(mamba).update(
         causal_conv1d_fn=convolution.prefill,
         causal_conv1d_fn_triton=convolution.prefill,

@@ -46,6 +46,8 @@ class Block(ABC):
 
     unshareable: ClassVar[str | None] = None  # what to call the kind, if it cannot share prefixes
     latent: ClassVar[bool] = False  # Megatron and SGLang treat a model that has it as one with MLA
+    contiguous: ClassVar[bool] = False  # a CP rank needs one run of rows, in place of a zigzag's chunks
+    loaded_together: ClassVar[bool] = False  # a server must get all its tensors in one call
     gpu_packages: ClassVar[tuple[GpuPackage, ...]] = ()
     refused_fields: ClassVar[dict[str, str]] = {}  # switches of the `megatron` section that it rules out: why
 

@@ -35,13 +35,18 @@ class Experts(Block):
     top_k: int
     width: int
     shared_width: int = 0  # of a further MLP that every token goes through; 0: there is none
-    score: Literal["softmax", "sigmoid"] = "softmax"
+    score: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     normalize: bool = True  # the chosen experts' weights add up to 1
     scale: float = 1.0  # a factor on those weights
     biased: bool = False  # a bias on the scores decides the choice, but not the weights
     groups: int = 1  # the experts fall into this many groups
     top_groups: int = 1  # a token's experts all come from its best so many groups
     names: ExpertNames = field(default_factory=ExpertNames)
+
+    @property
+    def chooses(self) -> bool:
+        """Whether the router chooses the experts, so that there are routes to record and replay."""
+        return True
 
     @property
     def serves_fp8(self) -> bool:
@@ -60,7 +65,7 @@ class Experts(Block):
         }
         if self.biased:
             bias = block + self.names.bias
-            tensors["mlp.router.expert_bias"] = whole(bias, self.count, float32=True)
+            tensors["mlp.router.expert_bias"] = whole(bias, self.count, dtype="float32")
         if self.shared_width:
             first, second = self.shared_matrices(block, hidden)
             tensors["mlp.shared_experts.linear_fc1.weight"] = first
@@ -75,6 +80,9 @@ class Experts(Block):
             f"{block}experts.gate_up_proj": tensors["mlp.experts.experts.linear_fc1.weight"],
             f"{block}experts.down_proj": tensors["mlp.experts.experts.linear_fc2.weight"],
         }
+
+    def is_trained(self, key: str) -> bool:
+        return not key.endswith("expert_bias")
 
     def learner_problems(self, parallel: ParallelConfig) -> Iterator[str]:
         yield from undivided(parallel, "tp", {"shared expert's width": self.shared_width})

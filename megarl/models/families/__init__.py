@@ -9,6 +9,7 @@ from megarl.errors import MegarlError
 from megarl.models.architecture import Architecture
 from megarl.models.families import (
     deepseek_v3,
+    deepseek_v4,
     deepseek_v32,
     glm4_moe,
     glm4_moe_lite,
@@ -33,6 +34,7 @@ from megarl.models.hf_config import HFConfig
 FAMILIES: dict[str, Callable[[HFConfig], Architecture]] = {
     "deepseek_v3": deepseek_v3.read,
     "deepseek_v32": deepseek_v32.read,
+    "deepseek_v4": deepseek_v4.read,
     "glm4_moe": glm4_moe.read,
     "glm4_moe_lite": glm4_moe_lite.read,
     "glm_moe_dsa": glm_moe_dsa.read,
@@ -71,6 +73,8 @@ def read_architecture(folder: Path) -> Architecture:
 
 
 def _advice(model_type: str) -> str:
+    if model_type.startswith("glm5_next"):
+        return "SGLang has only GPU kernels for GLM-5.3-Flash's pooled indexer, so megarl cannot test it"
     [nearest] = difflib.get_close_matches(model_type[:80].lower(), FAMILIES, n=1, cutoff=0)
     return (
         f"the families are {', '.join(FAMILIES)}. The nearest by name is {nearest}. "

@@ -163,9 +163,9 @@ def _keep_their_precision(names: Iterable[str], architecture: Architecture) -> s
 
     Untrained layers have such tensors too, and no layouts, so theirs are known by name.
     """
-    layouts = (layout for layout in architecture.megatron_tensors.values() if layout.float32)
-    trained = {part.box.name for layout in layouts for part in layout.parts}
-    return trained | {name for name in names if name.endswith(("e_score_correction_bias", "inv_freq"))}
+    return architecture.own_dtypes.keys() | {
+        name for name in names if name.endswith(("e_score_correction_bias", "inv_freq"))
+    }
 
 
 def _compare(source: StoredWeights, result: StoredWeights, bucket_bytes: int) -> Iterator[int]:

@@ -7,7 +7,7 @@ from typing import BinaryIO, NamedTuple
 from megarl.errors import DamagedFile, MegarlError
 
 FLOATS = ("float64", "float32", "bfloat16", "float16")
-FP8 = "float8_e4m3fn"
+FP8, POWER_OF_TWO = "float8_e4m3fn", "float8_e8m0fnu"
 
 
 class Chunk(NamedTuple):

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megarl.errors import MegarlError
-from megarl.weights.formats.chunks import FP8, Chunk, StoredTensor, check_length, checked_size
+from megarl.weights.formats.chunks import FP8, POWER_OF_TWO, Chunk, StoredTensor, check_length, checked_size
 from megarl.weights.plan import buckets
 
 INDEX = "model.safetensors.index.json"
@@ -27,6 +27,7 @@ _DTYPES = {
     "F16": ("float16", 2),
     "F8_E4M3": (FP8, 1),
     "F8_E5M2": ("float8_e5m2", 1),
+    "F8_E8M0": (POWER_OF_TWO, 1),
     "I64": ("int64", 8),
     "I32": ("int32", 4),
     "I16": ("int16", 2),

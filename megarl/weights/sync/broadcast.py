@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
+from itertools import chain, groupby
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,7 @@ import torch.distributed as dist
 from megarl.cluster import nccl
 from megarl.errors import MegarlError
 from megarl.inference.admin import AdminClient, ServerFailure
+from megarl.models import Architecture
 from megarl.models.boxes import Box, Shard
 from megarl.records import Endpoint
 from megarl.weights.formats.safetensors import ITEMSIZE, TensorSpec
@@ -41,9 +43,10 @@ class BroadcastTransport:
         tensors, copies = sender.inventory.tensors, sender.copies
         specs = [*tensors.values(), *(tensors[old]._replace(name=new) for new, old in copies.items())]
         # The widest types come first in a bucket, so that each tensor in it is aligned for its type.
+        units = _inseparable(specs, sender.architecture)
         self._buckets = [
-            sorted(bucket, key=lambda spec: -ITEMSIZE[spec.dtype])
-            for bucket in buckets(specs, lambda spec: spec.nbytes, sender.bucket_bytes)
+            sorted(chain(*bucket), key=lambda spec: -ITEMSIZE[spec.dtype])
+            for bucket in buckets(units, lambda unit: sum(spec.nbytes for spec in unit), sender.bucket_bytes)
         ]
         boxes = [
             [Box.whole(copies.get(spec.name, spec.name), spec.shape) for spec in bucket]
@@ -155,3 +158,14 @@ class _UpdateGroup:
         """Ask the server to destroy its end. It may be dead or hung, so the wait is short."""
         with suppress(ServerFailure, MegarlError):
             AdminClient(self._server.endpoint, timeout=2).destroy_weights_update_group(self._name)
+
+
+def _inseparable(specs: list[TensorSpec], architecture: Architecture) -> list[list[TensorSpec]]:
+    """Group the tensors that must share a bucket. Most are alone."""
+    blocks: dict[str, object] = {
+        part.box.name: placed
+        for key, layout in architecture.megatron_tensors.items()
+        if (placed := architecture.block_of(key)) and placed.block.loaded_together
+        for part in layout.parts
+    }
+    return [list(unit) for _, unit in groupby(specs, lambda spec: blocks.get(spec.name, spec.name))]

@@ -56,11 +56,11 @@ class ChecksumVerifier:
 
     def expect(self, shards: Sequence[Shard]) -> None:
         """Hash the norms and routers of the weights that are about to be sent. Collective."""
-        hashes, root = {}, self._sender.architecture.names.root
+        hashes = {}
         for piece in self._mine:
             values = shards[piece.source].view.detach().cpu()
             forms = values, values.float()  # a server may widen a router to float32
-            name = piece.box.name.replace(root, "model.", 1)  # as SGLang names its parameters
+            name = self._sender.architecture.names.in_sglang(piece.box.name)
             hashes[name] = {hashlib.sha256(raw_bytes(form)).hexdigest() for form in forms}
         by_rank = self._sender.ranks.gather(hashes)
         self._expected = {name: right for theirs in by_rank for name, right in theirs.items()}
