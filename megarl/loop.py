@@ -83,6 +83,15 @@ class Evaluator(Protocol):
         """
 
 
+class Exporter(Protocol):
+    """What keeps models along the way."""
+
+    def periodic(self, step: int) -> None: ...
+
+    def offer(self, step: int, metrics: Metrics) -> None:
+        """Keep the present weights if these metrics make them the best so far."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Loop:
     """A run from its first step to its exported model. All ranks call its methods together."""
@@ -94,12 +103,14 @@ class Loop:
     turns: GpuTurns
     evaluator: Evaluator | None  # None if the run evaluates nothing
     export: Callable[[], None]  # writes the final model
+    exports: Exporter
 
     steps: int
     max_logprob_gap: float | None
     dump_samples: bool
     eval_timer: Timer
     checkpoint_timer: Timer
+    export_timer: Timer
 
     checkpoints: CheckpointManager
     ranks: Peers
@@ -138,7 +149,7 @@ class Loop:
                         metrics |= self._sync_weights(version=step)
                 finally:  # the step is trained even if the servers are gone
                     self.monitor.trained(step, metrics, report.examples, report.dropped, report.snapshot)
-                self._end_step(step, report.epochs_done)
+                self._end_step(step, report.epochs_done, metrics)
         except RolloutFailure:
             self._end_run(step)
             raise
@@ -168,6 +179,7 @@ class Loop:
                 result = self._wait_for(lambda: evaluator.evaluate(stop, self.folder.held_out(step)), step)
             if result:
                 self.monitor.evaluated(step, result.metrics, result.examples)
+                self.exports.offer(step, result.metrics)
 
     def _wait_for[T](self, ask: Callable[[], T | NeedsWeights], version: int) -> T:
         """Wait for something that the servers generate, and send weights to any that restarts meanwhile.
@@ -178,14 +190,18 @@ class Loop:
             self._sync_weights(version)
         return answer
 
-    def _end_step(self, step: int, epochs_done: int) -> None:
-        """Write the checkpoint that may be due after a step, and only then run the evaluation."""
+    def _end_step(self, step: int, epochs_done: int, metrics: Metrics) -> None:
+        """Write the exports and the checkpoint that may be due after a step, and only then evaluate."""
         # Rank 0's clock decides, so that all ranks take the same branch.
-        eval_due, checkpoint_due = self.ranks.run_on_rank0(lambda: self._due(step, epochs_done))
+        eval_due, checkpoint_due, export_due = self.ranks.run_on_rank0(lambda: self._due(step, epochs_done))
         last = step == self.steps
         evaluates = self.evaluator is not None and (eval_due or last)
         if not evaluates:
             self.monitor.complete_step()
+        with self.monitor.phase("export"):  # first, so that no resume skips one
+            self.exports.offer(step, metrics)
+            if export_due:
+                self.exports.periodic(step)
         with self.monitor.phase("checkpoint"):
             if checkpoint_due:
                 self.checkpoints.save(step, self._timers)
@@ -193,10 +209,14 @@ class Loop:
         if evaluates and not last:  # the last one waits for the export too
             self._evaluate(step)
 
-    def _due(self, step: int, epochs_done: int) -> tuple[bool, bool]:
+    def _due(self, step: int, epochs_done: int) -> tuple[bool, bool, bool]:
         # A run that has been asked to stop may have time for a checkpoint, but not for an evaluation too.
         eval_due = self.eval_timer.due(step, epochs_done) and not self.folder.stop_requested()
-        return eval_due, self.checkpoint_timer.due(step, epochs_done)
+        return (
+            eval_due,
+            self.checkpoint_timer.due(step, epochs_done),
+            self.export_timer.due(step, epochs_done),
+        )
 
     def _end_run(self, step: int) -> None:
         """Save all that has been trained, and export the model if that was the last step."""
@@ -213,4 +233,4 @@ class Loop:
     @property
     def _timers(self) -> dict[str, Timer]:
         """The timers, under the names that checkpoints store."""
-        return {"eval": self.eval_timer, "checkpoint": self.checkpoint_timer}
+        return {"eval": self.eval_timer, "checkpoint": self.checkpoint_timer, "export": self.export_timer}

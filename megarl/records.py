@@ -1,6 +1,7 @@
 """The data that passes between roles. Plain arrays, so that every role can read it without torch."""
 
 import enum
+import re
 import sys
 from collections.abc import Generator
 from dataclasses import dataclass, field
@@ -12,6 +13,11 @@ from numpy.typing import NDArray
 from megarl.per_token import PerToken
 
 type Metrics = dict[str, float]
+
+
+def metric_name(text: object) -> str:
+    """A user's name for something, as one part of a metric's."""
+    return re.sub(r"[^\w.-]", "_", str(text)[:100])
 
 
 class Reference[T](Protocol):
@@ -37,6 +43,7 @@ class Trajectory:
     # Index within its episode. An episode that forks has several sequences, listed together from 0.
     branch: int = 0
     values: PerToken = field(default_factory=dict)  # further ones by name, each [n]
+    scores: dict[str, float] = field(default_factory=dict)  # the reward's parts, by name
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,8 @@ class Roles:
             ),
             evaluator=self if evaluates else None,
             export=lambda: self.calls.append("export"),
+            exports=SimpleNamespace(offer=lambda *_: None),
+            export_timer=Timer(Every()),
             steps=steps,
             max_logprob_gap=0.25,
             dump_samples=False,
@@ -205,6 +207,7 @@ def test_a_stopped_run_saves_without_evaluating_and_resumes_with_its_timers(role
     assert {name: timer["epochs"] for name, timer in manifest["timers"].items()} == {
         "eval": 2,
         "checkpoint": 2,
+        "export": 2,
     }
 
     roles.run(5, evaluates=True, eval_every=Every(epochs=2))

@@ -6,6 +6,7 @@ import copy
 import inspect
 import ssl
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -80,6 +81,8 @@ class FunctionLoop:
                     client = openai.OpenAI(http_client=blocking, **options)
                     value = await _in_own_thread(self._function, client, self._model, row)
         except BaseException as error:  # including `sys.exit`, and a `CancelledError` of the agent's own
+            if isinstance(error, Exception):
+                traceback.print_exc()  # to the worker's log
             return Score(None, ERROR, describe(error))
         return None if value is None else as_score(value)
 

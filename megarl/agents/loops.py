@@ -1,4 +1,4 @@
-"""The interface between `AgentSampler` and the two ways to run an agent: as a function, or in a sandbox."""
+"""The interface between `AgentRollout` and the two ways to run an agent: as a function, or in a sandbox."""
 
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager

@@ -3,9 +3,13 @@
 import asyncio
 import contextlib
 import functools
+import json
+import os
+import socket
 from collections.abc import AsyncIterator
 from dataclasses import replace
 
+from megarl.agents.gateway import demands
 from megarl.agents.gateway.episodes import Episode, EpisodeStore
 from megarl.agents.gateway.server import Gateway
 from megarl.agents.gateway.tools import ToolParser
@@ -18,7 +22,8 @@ from megarl.errors import MegarlError
 from megarl.inference.balancer import Session
 from megarl.rewards.failures import Streak
 from megarl.rewards.function import choice_for
-from megarl.rewards.scores import ERROR, INFRASTRUCTURE, OK, Score
+from megarl.rewards.scores import ERROR, INFRASTRUCTURE, OK, PENALISED, Score
+from megarl.rundir.folder import RunFolder
 from megarl.sampling.limits import longest_sequence
 from megarl.sampling.policy import Policy
 from megarl.sampling.responses import Response, ScoredResponse
@@ -38,6 +43,7 @@ class AgentRollout(Rollout):
         super().__init__(policy)
         config, client, scorer = policy.config, policy.client, policy.scorer
         self._config, self._notices = config, scorer.notices
+        self._failed = RunFolder(config.run.dir).failed / f"{socket.gethostname()}-{os.getpid()}.jsonl"
         self.store = EpisodeStore(client.balancer.serving.seconds)
         self._reserve, self._episode_slots = reserve, asyncio.Semaphore(config.agent.concurrency)
         self._running: set[asyncio.Task[Response]] = set()
@@ -93,8 +99,11 @@ class AgentRollout(Rollout):
             async with self._episode_slots:
                 episode, score = await self._run_episode(attempt)
             response = await self._score_episode(prompt, episode, score)
-            unscored = self.policy.training_reward(response.scored.score) is None and not episode.ran_out
-            failed = unscored or not episode.sampled_tokens
+            # A penalty or a `reward.failure_score` must not hide an agent that never works.
+            unscored = response.scored.score.status != OK
+            failed = (unscored and not episode.ran_out) or not episode.sampled_tokens
+            if unscored and attempt.training:
+                await asyncio.to_thread(self._keep_transcript, prompt, response.scored)
         finally:
             self._streak.note(ticket, prompt.id, failed)
         if failed:
@@ -135,6 +144,25 @@ class AgentRollout(Rollout):
                 yield episode
             await episode.finalize()
 
+    def _blamed(self, episode: Episode, score: Score) -> Score:
+        """A failed episode's score, as a penalty if the failure follows from what the policy did."""
+        if score.status != ERROR or not episode.last_exchange:
+            return score
+        flaw = "left no room for another" if episode.ran_out else demands.flaw(*episode.last_exchange)
+        if not flaw:
+            return score
+        detail = f"{score.detail}, after a reply that {flaw}"
+        if self._config.agent.penalty is None:
+            self._notices.once("some episodes fail after a flawed reply; agent.penalty would train on those")
+            return replace(score, detail=detail)
+        return Score(None, PENALISED, detail)
+
+    def _keep_transcript(self, prompt: Prompt, scored: ScoredResponse) -> None:
+        line = {"prompt_id": prompt.id, "status": scored.score.status, "detail": scored.score.detail}
+        self._failed.parent.mkdir(parents=True, exist_ok=True)
+        with self._failed.open("ab", buffering=0) as file:  # one write, so that lines do not mingle
+            file.write(json.dumps(line | {"version": scored.version} | scored.transcript).encode() + b"\n")
+
     async def _score_episode(self, prompt: Prompt, episode: Episode, score: Score | None) -> Response:
         """Settle the episode's score and collect its sequences.
 
@@ -154,7 +182,7 @@ class AgentRollout(Rollout):
                 prompt, episode.last_reply, episode.truncated, last.prompt, last.tokens
             )
         elif score.status != OK:
-            score = replace(score, detail=f"on prompt {prompt.id!r} {score.detail}")
+            score = self._blamed(episode, replace(score, detail=f"on prompt {prompt.id!r} {score.detail}"))
             self._notices.failed("the agent", "agent", score)
         scored = ScoredResponse(
             episode.last_reply,

@@ -42,7 +42,7 @@ class BatchSourceState(Protocol):
 
 @dataclass(frozen=True)
 class ResumePoint:
-    """Where this start of the run begins: at the latest complete checkpoint, or else at the model."""
+    """Where this start of the run begins: at its latest checkpoint, at `run.branch_from`, or at the model."""
 
     model: Path
     manifest: Manifest  # of the present config
@@ -53,7 +53,10 @@ class ResumePoint:
     def find(cls, config: Config, model: Path, store: CheckpointStore) -> "ResumePoint":
         """Look for a checkpoint, and raise if this config may not continue from it."""
         manifest = Manifest.fresh(config, model)
-        if not (complete := store.complete()):
+        complete = store.complete()
+        if not complete and (parent := config.run.branch_from):
+            complete = [Path(parent).expanduser().absolute()]
+        if not complete:
             return cls(model, manifest)
         saved = Manifest.read(complete[-1])
         with _advising_an_earlier(complete[-1], store):
@@ -99,7 +102,8 @@ class CheckpointManager:
                 self._learner.load(checkpoint)
             self._batches.restore(checkpoint / RUN_STATE, keep_samples=self._resume_point.keeps_samples)
             for name, timer in timers.items():
-                timer.restore(saved.timers[name])
+                if name in saved.timers:  # format 1 has none for exports
+                    timer.restore(saved.timers[name])
         return self._resume_point.step
 
     def save(self, step: int, timers: Mapping[str, Timer]) -> None:

@@ -26,7 +26,7 @@ _SAMPLING_KEYS = (
     *("rollout.top_p", "rollout.top_k", "rollout.stop", "rollout.function", "sft"),
     *("data.label_key", "data.system_prompt", "data.prompt_template", "data.chat_template_args"),
     *("data.apply_chat_template", "data.tools_key"),
-    *("reward.function", "reward.by_source", "reward.failure_score"),
+    *("reward.function", "reward.by_source", "reward.failure_score", "reward.kwargs", "agent.penalty"),
     *("agent.function", "agent.sandbox.command", "agent.sandbox.judge"),
 )
 _AGENT_CODE = "the agent's code or reward"

@@ -68,11 +68,11 @@ def plan(
     overrides: Overrides = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
 ) -> None:
-    """Check a config, and show its placement, its memory and a prompt. It needs no GPU and no weights."""
+    """Check a config, and show its placement, memory, a prompt and its reward. It needs no GPU or weights."""
     from megarl.cli.plan import show_plan
     from megarl.job.plan import make_plan
 
-    found, job = make_plan(config, overrides or [])
+    found, job = make_plan(config, overrides or [], calls_reward=True)
     if as_json:
         print(json.dumps(dataclasses.asdict(found), indent=2))
         raise typer.Exit(bool(found.errors))

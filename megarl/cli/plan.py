@@ -11,6 +11,7 @@ from megarl.job.plan import Plan
 from megarl.job.preflight import Job
 from megarl.planning.fit import gpu_headroom
 from megarl.planning.memory import RankMemory
+from megarl.rewards.scores import Score
 
 
 def show_plan(plan: Plan, job: Job) -> None:
@@ -61,12 +62,23 @@ def show_plan(plan: Plan, job: Job) -> None:
         headroom = _size(gpu_headroom(plan.gpu_bytes))
         console.print(f"A GPU has {_size(plan.gpu_bytes)}, of which {headroom} is kept as headroom")
 
+    console.print(f"\nLength     {config.run.steps:,} steps; an epoch has {plan.steps_per_epoch:,.1f}")
+    for trial in plan.reward_trials:
+        scores = (
+            f"{_scored(trial.right)} for {trial.response!r:.40}, {_scored(trial.wrong)} for a wrong answer"
+        )
+        console.print(printable(f"Reward     prompt {trial.prompt_id!r}: {scores}"))
     if config.agent.enabled:
         console.print(f"\nPrompts    {plan.prompts:,}, from which the agent makes its own messages")
         return
     too_long = f"{plan.prompts_too_long:,} of {plan.prompts_measured:,} measured are too long"
     console.print(f"\nPrompts    {plan.prompts:,}; {too_long}. The first, as the model sees it:")
     console.print(printable(plan.example_prompt, keep="\n"), style="cyan")
+
+
+def _scored(score: Score) -> str:
+    parts = ", ".join(f"{name} {value:g}" for name, value in score.parts.items())
+    return score.status if score.value is None else f"{score.value:g}" + (f" ({parts})" if parts else "")
 
 
 def _placement(plan: Plan, job: Job) -> str:

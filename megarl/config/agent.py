@@ -10,7 +10,7 @@ type Arguments = Annotated[list[str], Field(min_length=1)]
 
 
 class GatewayConfig(Section):
-    """`agent.gateway`: the OpenAI-compatible HTTP server through which agents call the policy."""
+    """`agent.gateway`: the HTTP server through which agents call the policy."""
 
     host: str = "127.0.0.1"
     """The address that the gateway listens on. With `0.0.0.0`, agents are given the machine's name."""
@@ -66,6 +66,8 @@ class AgentConfig(Section):
     """The most requests in one episode."""
     max_tokens: PositiveInt = 262_144
     """The most tokens in all of one episode's sequences together."""
+    penalty: float | None = None
+    """The reward of an episode that fails by the policy's doing. With null it counts as any other failure."""
     tool_parser: str | None = None
     """One of SGLang's tool-call parsers. Null is the one that fits the chat template."""
     gateway: GatewayConfig = GatewayConfig()

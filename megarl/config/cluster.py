@@ -34,13 +34,13 @@ class ContainerConfig(Section):
     """`slurm.container`: the image in which a Slurm job runs."""
 
     image: str | None = None
-    """An Apptainer or Singularity image with megarl installed; null runs without a container."""
-    program: Literal["apptainer", "singularity"] = "apptainer"
-    """The command that runs the image."""
+    """An image with megarl installed; null runs without a container."""
+    program: Literal["apptainer", "singularity", "enroot"] = "apptainer"
+    """What runs the image. `enroot` goes through Pyxis, the plug-in of `srun`."""
     binds: list[str] = []
     """Folders to mount, as `source` or `source:destination`, besides the working directory and `run.dir`."""
     options: list[str] = []
-    """Further arguments of that command's `exec`."""
+    """Further arguments of that command's `exec`, or with `enroot` of `srun`."""
     python: str = "python"
     """The Python interpreter inside the image."""
 
@@ -68,6 +68,8 @@ class SlurmConfig(Section):
     """The most tasks of the array that run at once."""
     options: list[Annotated[str, Field(pattern=r"^--[^\n\r]+$")]] = []
     """Further options of `sbatch`, as `--qos=high`."""
+    srun_options: list[Annotated[str, Field(pattern=r"^--[^\n\r]+$")]] = []
+    """Further options of `srun`, as `--mpi=none`."""
     container: ContainerConfig = ContainerConfig()
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -14,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from megarl.config.rollout import TopK, TopP
 from megarl.config.section import Section
 
 PLACEHOLDER = "{prompt}"
@@ -33,12 +35,26 @@ def _either(forms: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
+class HeldOutSet(Section):
+    """A held-out set with settings of its own. Those that are null are the section `eval`'s."""
+
+    path: str
+    samples: PositiveInt | None = None
+    temperature: NonNegativeFloat | None = None
+    top_p: TopP | None = None
+    top_k: TopK | None = None
+    max_new_tokens: PositiveInt | None = None
+
+
 type Files = Annotated[
     str | list[str] | dict[str, PositiveFloat], _either("a path, a list of paths, or {path: positive weight}")
 ]
 type NamedFiles = Annotated[
-    str | list[str] | dict[Annotated[str, Field(pattern=r"^[\w.-]+$")], str] | None,
-    _either("a path, a list of paths, or {name: path} with names of letters, digits, _ . and -"),
+    str | list[str] | dict[Annotated[str, Field(pattern=r"^[\w.-]+$")], str | HeldOutSet] | None,
+    _either(
+        "a path, a list of paths, or {name: path} with names of letters, digits, _ . and -. "
+        "In place of a path, {path: ...} may also have samples, temperature, top_p, top_k and max_new_tokens"
+    ),
 ]
 type Rewards = Annotated[str | dict[str, float], _either("a function, or {function: weight}")]
 
@@ -49,7 +65,8 @@ class DataConfig(Section):
     train: Files
     """Training prompts: a JSONL, JSON, Parquet or CSV file, a list of them, or `{path: weight}`."""
     eval: NamedFiles = None
-    """Held-out prompts: a file, or several sets as a list or as `{name: path}`."""
+    """Held-out prompts: a file, or several sets as a list or as `{name: path}`.
+    `{name: {path: ..., samples: 16}}` gives a set its own sampling settings."""
     prompt_key: str = "prompt"
     """The column that holds text or chat messages. At this default, the usual other names are tried too."""
     label_key: str = "label"
@@ -116,6 +133,8 @@ class RewardConfig(Section):
     SFT, distillation, and an agent or a rollout function that gives its own reward need none."""
     by_source: dict[str, Rewards] = {}
     """What takes the place of `function` for the rows of each `data_source`."""
+    kwargs: dict[str, Any] = {}
+    """Further arguments, each given to those of your functions that take it."""
     timeout: PositiveFloat = 60.0
     """Seconds that one function may take over one response."""
     failure_score: float | None = None

@@ -38,6 +38,8 @@ class EvalConfig(Section):
     """The longest response; null is `rollout.max_new_tokens`."""
     pass_score: float = 1.0
     """The least reward that passes, for pass@k."""
+    pass_key: str | None = None
+    """The part of the reward that is compared with `pass_score`, such as `acc`; null is the whole."""
     watch: WatchConfig = WatchConfig()
 
     @model_validator(mode="after")
@@ -65,6 +67,8 @@ class MonitorConfig(Section):
 
     dump_samples: bool = False
     """Write every trained sequence to `samples/`."""
+    dump_routes: bool = True
+    """With false, `samples/` leaves out the routes, which are most of its size."""
     stall_seconds: PositiveFloat = 300.0
     """Say what the run is waiting for whenever one phase has lasted this much longer."""
     tensorboard: bool = True

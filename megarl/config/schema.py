@@ -1,8 +1,8 @@
 """The whole config, and the sections that are about the run itself."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from megarl.config.agent import AgentConfig
 from megarl.config.cluster import ClusterConfig, ResourcesConfig, SlurmConfig
@@ -29,6 +29,10 @@ class RunConfig(Section):
     """Decides the order of prompts and each sample's seed."""
     steps: PositiveInt = 100
     """Batches to train on."""
+    epochs: PositiveFloat | None = None
+    """In place of `steps`, as many as make this many passes over the training prompts if none is dropped."""
+    branch_from: str | None = None
+    """Another run's checkpoint to go on from, until this run has one of its own."""
 
 
 class CheckpointConfig(Section):
@@ -40,6 +44,18 @@ class CheckpointConfig(Section):
     """How many of the latest complete checkpoints stay."""
     background: bool = False
     """Go on training while a checkpoint is written."""
+
+
+class ExportConfig(Section):
+    """`export`: the models that are kept in `exports/`, besides the final one in `hf/`."""
+
+    every: Every | None = None
+    """When a model is exported; null is never."""
+    keep: PositiveInt | None = None
+    """How many of the latest of those stay; null is all."""
+    best: Annotated[str, Field(pattern=r"^-?(eval|rollout|train)/.+")] | None = None
+    """A metric, as `eval/reward`, whose highest value picks `exports/best`. The lowest does for a loss, or
+    with a `-` before the name."""
 
 
 class Config(Section):
@@ -62,11 +78,20 @@ class Config(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     sync: SyncConfig = SyncConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    export: ExportConfig = ExportConfig()
     eval: EvalConfig = EvalConfig()
     monitor: MonitorConfig = MonitorConfig()
     cluster: ClusterConfig = ClusterConfig()
     resources: ResourcesConfig = ResourcesConfig()
     slurm: SlurmConfig = SlurmConfig()
+
+    def for_set(self, name: str | None) -> "Config":
+        """This config, with the `eval` settings of one held-out set."""
+        own = self.data.eval.get(name or "") if isinstance(self.data.eval, dict) else None
+        if own is None or isinstance(own, str):
+            return self
+        settings = own.model_dump(exclude={"path"}, exclude_none=True)
+        return self.model_copy(update={"eval": self.eval.model_copy(update=settings)})
 
     @property
     def sft(self) -> bool:

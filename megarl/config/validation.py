@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
+from megarl.config.foreign_keys import our_key_for
 from megarl.config.learner import DEVICE_DEFAULTS
 from megarl.config.scalars import QUOTING_ADVICE
 from megarl.config.schema import Config
@@ -22,6 +23,7 @@ _FIXED_BY_SFT: dict[str, dict[str, object]] = {
     "rollout": {"group_size": 1, "max_staleness": 0, "replay_routes": False, "top_p": 1.0, "top_k": -1},
     "filter": {"equal_rewards": False, "retire_above": None},
 }
+_NEAR = 2.1  # of a likeness that is 3 for equal keys
 _COLOCATED_DEFAULTS = (("rollout", "max_staleness", 0), ("sync", "link", "gloo"))
 
 
@@ -58,9 +60,9 @@ def validate(values: dict[Any, Any]) -> Validated:
     for error in errors:
         key = ".".join(map(str, error["loc"]))
         if error["type"] in ("extra_forbidden", "invalid_key"):
-            nearest = _nearest(key, list(known))
-            result.problems.append(f"{key} is not a key; did you mean {nearest}?")
-            result.doubtful.add(nearest)
+            for unknown, advice, meant in _unknown(key, error["input"], list(known)):
+                result.problems.append(f"{unknown} is not a key; {advice}")
+                result.doubtful |= {meant} if meant else set()
         else:
             result.problems.append(_describe(key, error))
             result.doubtful.add(key)
@@ -117,8 +119,23 @@ def _describe(key: str, error: ErrorDetails) -> str:
     return f"{key}: {message[0].lower()}{message[1:]} (got {error['input']!r:.80})"
 
 
-def _nearest(key: str, known: list[str]) -> str:
-    """The known key that is most like an unknown one.
+def _unknown(key: str, value: object, known: list[str]) -> Iterator[tuple[str, str, str | None]]:
+    """Advice on an unknown key, or on those beneath it: the key, the advice, and the key that is meant."""
+    foreign = {each: ours for each in (key, *_beneath(key, value)) if (ours := our_key_for(each))}
+    for each, ours in foreign.items():
+        yield each, f"megarl calls that {ours} (see docs/migrating.md)", ours
+    if not foreign:
+        nearest = _nearest(key, known)
+        yield key, f"did you mean {nearest}?" if nearest else "docs/configuration.md lists them all", nearest
+
+
+def _beneath(key: str, value: object) -> Iterator[str]:
+    for name, inner in value.items() if isinstance(value, dict) else ():
+        yield from (f"{key}.{name}", *_beneath(f"{key}.{name}", inner))
+
+
+def _nearest(key: str, known: list[str]) -> str | None:
+    """The known key that is most like an unknown one, or None if none is near. A far one would mislead.
 
     The last part counts most, so that a key in the wrong section is found in the right one.
     """
@@ -128,7 +145,8 @@ def _nearest(key: str, known: list[str]) -> str:
         last = difflib.SequenceMatcher(None, key.lower().split(".")[-1], candidate.split(".")[-1]).ratio()
         return whole + 2 * last
 
-    return max(known, key=likeness)
+    nearest = max(known, key=likeness)
+    return nearest if likeness(nearest) >= _NEAR else None
 
 
 def _remove(values: dict[Any, Any], location: tuple[int | str, ...]) -> None:

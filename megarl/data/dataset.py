@@ -72,4 +72,5 @@ def held_out_prompts(data: DataConfig) -> dict[str, PromptDataset]:
         if len(sets) < len(locations):
             raise MegarlError("two of the files have the same name; give them as {name: path}")
     store = RowStore()
-    return {name: PromptDataset(location, data, store) for name, location in sets.items()}
+    paths = {name: each if isinstance(each, str) else each.path for name, each in sets.items()}
+    return {name: PromptDataset(path, data, store) for name, path in paths.items()}

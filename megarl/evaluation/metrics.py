@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -11,8 +10,8 @@ from pathlib import Path
 
 from megarl.config.monitor import EvalConfig
 from megarl.errors import MegarlError
-from megarl.records import Metrics
-from megarl.rewards.scores import FAILURES, OK
+from megarl.records import Metrics, metric_name
+from megarl.rewards.scores import FAILURES, OK, Score, mean_parts
 from megarl.rundir.samples import Example, excerpt
 from megarl.sampling.responses import EvalGroup
 from megarl.storage.atomic import atomic_file
@@ -46,15 +45,17 @@ def summarise(sets: Mapping[str, list[EvalGroup]], config: EvalConfig) -> Evalua
     metrics: Metrics = {}
     by_set = []
     for name, groups in sets.items():
-        _check(name, groups)
+        _check(name, groups, config.pass_key)
         by_set.append(_set_metrics(groups, config))
         parts = {name: groups} if len(sets) > 1 else {}
         parts |= {f"{name}/{source}": part for source, part in _by_source(groups).items()}
         for prefix, part in parts.items():
             metrics |= {f"eval/{prefix}/{key}": value for key, value in _set_metrics(part, config).items()}
     overall: Metrics = {}
-    for key in by_set[0]:
-        values = [set_metrics[key] for set_metrics in by_set]
+    for key in dict.fromkeys(key for set_metrics in by_set for key in set_metrics):
+        values = [set_metrics[key] for set_metrics in by_set if key in set_metrics]
+        if key.startswith("pass@") and len(values) < len(by_set):  # some set has fewer samples
+            continue
         is_count = key in ("prompts", "too_long", "rejected")
         overall[f"eval/{key}"] = sum(values) if is_count else statistics.fmean(values)
     examples = [
@@ -81,6 +82,7 @@ def write_trajectories(path: Path, sets: Mapping[str, list[EvalGroup]]) -> None:
                         "response": scored.response,
                         "label": group.label,
                         "reward": scored.score.value,
+                        "scores": scored.score.parts,
                         "status": scored.score.status,
                         "detail": scored.score.detail,
                         "response_tokens": scored.tokens,
@@ -91,7 +93,7 @@ def write_trajectories(path: Path, sets: Mapping[str, list[EvalGroup]]) -> None:
                     file.write(json.dumps(line).encode() + b"\n")
 
 
-def _check(name: str, groups: Sequence[EvalGroup]) -> None:
+def _check(name: str, groups: Sequence[EvalGroup], pass_key: str | None) -> None:
     """Refuse a set in which nothing was scored, since its metrics would be mistaken for a reward of 0."""
     scores = [scored.score for group in groups for scored in group.responses]
     if not scores:
@@ -100,6 +102,10 @@ def _check(name: str, groups: Sequence[EvalGroup]) -> None:
         raise MegarlError(f"every prompt in the held-out set {name!r} is too long to evaluate")
     if all(score.status != OK for score in scores):
         raise MegarlError(f"the reward failed on all of the held-out set {name!r}: {scores[-1].detail}")
+    if pass_key and pass_key not in (parts := {part for score in scores for part in score.parts}):
+        raise MegarlError(
+            f"eval.pass_key is {pass_key}, but in {name!r} the reward's parts are {sorted(parts)}"
+        )
 
 
 def _by_source(groups: Sequence[EvalGroup]) -> dict[str, list[EvalGroup]]:
@@ -107,24 +113,23 @@ def _by_source(groups: Sequence[EvalGroup]) -> dict[str, list[EvalGroup]]:
     parts = defaultdict(list)
     for group in groups:
         if group.responses:
-            parts[re.sub(r"[^\w.-]", "_", str(group.source))].append(group)
+            parts[metric_name(group.source)].append(group)
     return parts if 1 < len(parts) <= _MOST_SOURCES else {}
 
 
 def _set_metrics(groups: Sequence[EvalGroup], config: EvalConfig) -> Metrics:
     """The metrics of these groups, with no prefix. pass@k is for each power of two, and `eval.samples`."""
     tried = [group for group in groups if group.responses]
-    responses, samples = [scored for group in tried for scored in group.responses], config.samples
-    passed = [
-        sum(scored.score.status == OK and scored.reward >= config.pass_score for scored in group.responses)
-        for group in tried
-    ]
+    responses, samples = [scored for group in tried for scored in group.responses], len(tried[0].responses)
+    passed = [sum(_passes(scored.score, config) for scored in group.responses) for group in tried]
+    parts = mean_parts(scored.score.parts for scored in responses)
     ks = sorted({2**power for power in range(samples.bit_length())} | {samples})
     rejected = sum(bool(group.rejection) for group in groups)
     statuses = Counter(scored.score.status for scored in responses)
     return {
         "reward": statistics.fmean(scored.reward for scored in responses),
         **{f"pass@{k}": statistics.fmean(pass_at(k, samples, count) for count in passed) for k in ks},
+        **{f"score/{name}": mean for name, mean in parts.items()},
         "response_tokens": statistics.fmean(scored.tokens for scored in responses),
         "truncated": statistics.fmean(scored.truncated for scored in responses),
         "prompts": len(tried),
@@ -132,3 +137,8 @@ def _set_metrics(groups: Sequence[EvalGroup], config: EvalConfig) -> Metrics:
         "rejected": rejected,
         **{f"reward_{status}": statuses[status] / len(responses) for status in FAILURES},
     }
+
+
+def _passes(score: Score, config: EvalConfig) -> bool:
+    value = score.parts.get(config.pass_key) if config.pass_key else score.value
+    return score.status == OK and value is not None and value >= config.pass_score

@@ -59,7 +59,10 @@ class SlurmRunner:
         self._python = slurm.python_command(config, sys.executable, [Path.cwd(), run], gpus=self._gpus)
 
     def submit(self, arguments: list[str], log: Path) -> str:
-        return slurm.submit_job(self._slurm, "megarl-eval", [*self._python, *arguments], log, gpus=self._gpus)
+        srun = ["srun"] * self._python[0].startswith("--")  # for its own options, or those of Pyxis
+        return slurm.submit_job(
+            self._slurm, "megarl-eval", [*srun, *self._python, *arguments], log, gpus=self._gpus
+        )
 
     def active(self, job: str) -> bool:
         return slurm.job_state(job) == "active"

@@ -118,6 +118,6 @@ async def _sample(
         sampler = await start_sampler(config, architecture, model, client, budget.reserve)
         cleanup.push_async_callback(sampler.close)
         return {
-            name: await sampler.evaluate({row: prompts[row] for row in range(len(prompts))})
+            name: await sampler.evaluate({row: prompts[row] for row in range(len(prompts))}, name)
             for name, prompts in sets.items()
         }

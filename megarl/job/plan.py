@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 
 from megarl.cluster.allocation import Allocation, allocate, with_nodes_counted
 from megarl.config.schema import POLICY_POOL
-from megarl.data.dataset import held_out_prompts, training_prompts
+from megarl.data.dataset import PromptDataset, held_out_prompts, training_prompts
 from megarl.data.tokenizer import Tokenizer
 from megarl.errors import ConfigError, MegarlError
 from megarl.job.preflight import Job, check_job
 from megarl.job.prompt_lengths import survey_prompts
+from megarl.job.reward_trial import RewardTrial, trial_findings, try_reward
 from megarl.job.teachers import teacher_architectures
 from megarl.planning import fit
 from megarl.planning.hardware import Hardware, stated_hardware
@@ -35,6 +36,8 @@ class Plan:
     prompts_measured: int = 0
     prompts_too_long: int = 0  # among those measured
     example_prompt: str = ""
+    steps_per_epoch: float = 0.0
+    reward_trials: list[RewardTrial] = field(default_factory=list)
     learner_ranks: int = 0
     placement: Allocation | None = None
     learner_bytes: list[RankMemory] = field(default_factory=list)  # for each pipeline stage
@@ -51,7 +54,9 @@ class Plan:
     pipeline_idle: float = 0.0  # the share of a step in which a pipeline stage waits
 
 
-def make_plan(name: str, overrides: Sequence[str], *, inputs: bool = True) -> tuple[Plan, Job | None]:
+def make_plan(
+    name: str, overrides: Sequence[str], *, inputs: bool = True, calls_reward: bool = False
+) -> tuple[Plan, Job | None]:
     """Check and plan a job that has no machines yet, for `megarl plan` and `megarl slurm`.
 
     Without `inputs` the prompts and the user's code are not read, and what depends on them is left empty.
@@ -71,7 +76,7 @@ def make_plan(name: str, overrides: Sequence[str], *, inputs: bool = True) -> tu
     plan.warnings += job.warnings
     if inputs:
         try:
-            _add_step(job, plan, _read_prompts(job, plan))
+            _add_step(job, plan, _read_prompts(job, plan, calls_reward))
         except MegarlError as error:
             plan.errors.append(f"data.train: {error}")
     return plan, job
@@ -121,11 +126,11 @@ def size_job(job: Job, placement: Allocation | None, hardware: Hardware) -> Plan
     return plan
 
 
-def _read_prompts(job: Job, plan: Plan) -> int:
+def _read_prompts(job: Job, plan: Plan, calls_reward: bool) -> int:
     """Measure a sample of the prompts, and return the mean length of those that the run would use."""
     config = job.config
     prompts = training_prompts(config.data)
-    plan.prompts = len(prompts)
+    plan.prompts, plan.steps_per_epoch = len(prompts), len(prompts) / config.rollout.prompts_per_step
     if config.agent.enabled:  # it makes its own messages
         return 0
     model = resolve_model(config.model.path, weights=False)
@@ -136,15 +141,26 @@ def _read_prompts(job: Job, plan: Plan) -> int:
     plan.example_prompt = survey.example
     plan.warnings += [f"data.train: {warning}" for warning in survey.warnings()]
     _read_held_out(job, plan, tokenizer)
+    if calls_reward and not config.sft:
+        _try_reward(job, plan, prompts, tokenizer)
     if problem := survey.problem(room, limit):
         raise MegarlError(problem)
     return sum(survey.lengths) // len(survey.lengths)
 
 
+def _try_reward(job: Job, plan: Plan, prompts: PromptDataset, tokenizer: Tokenizer) -> None:
+    try:
+        plan.reward_trials = try_reward(job.config.reward, prompts, tokenizer)
+    except MegarlError as error:
+        plan.errors.append(str(error))
+    errors, warnings = trial_findings(plan.reward_trials)
+    plan.errors, plan.warnings = plan.errors + errors, plan.warnings + warnings
+
+
 def _read_held_out(job: Job, plan: Plan, tokenizer: Tokenizer) -> None:
     """Measure a sample of each held-out set, and say what an evaluation would leave out."""
-    room, limit = longest_prompt(job.config, job.architecture, training=False)
     for name, prompts in held_out_prompts(job.config.data).items():
+        room, limit = longest_prompt(job.config.for_set(name), job.architecture, training=False)
         survey = survey_prompts(prompts, tokenizer, room)
         found = survey.warnings()
         if problem := survey.problem(room, limit):

@@ -2,13 +2,16 @@
 
 import contextlib
 import inspect
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from omegaconf import OmegaConf
 
 from megarl.agents.checks import agent_problems
 from megarl.algorithms.checks import algorithm_problems
+from megarl.checkpoint.manifest import RUN_STATE
 from megarl.cluster.checks import cluster_problems
 from megarl.cluster.colocation import colocation_problems
 from megarl.config.files import find_config, read_values
@@ -68,6 +71,9 @@ def check_job(
         raise ConfigError(problems)
 
     found: list[str] = []
+    if config.run.epochs and learner:
+        with _noting(found, "data.train"):
+            config = _with_steps_counted(config, config.run.epochs)
     architecture = None
     with _noting(found, "model.path"):
         model = resolve_model(config.model.path, weights=False)
@@ -82,6 +88,7 @@ def check_job(
     found += cluster_problems(config.cluster, config.rollout.servers, config.checkpoint)
     found += config.sync.problems_on(config.run.device) + colocation_problems(config)
     found += teacher_problems(config, architecture, tokenizers=inputs) if architecture and learner else []
+    found += _run_problems(config) if learner else []
     warnings: list[str] = []
     if inputs:
         found += _input_problems(config, warnings)
@@ -91,6 +98,26 @@ def check_job(
         raise ConfigError(problems)
     assert architecture is not None
     return Job(config, architecture, ranks, warnings)
+
+
+def _with_steps_counted(config: Config, epochs: float) -> Config:
+    steps = math.ceil(round(epochs * len(training_prompts(config.data)) / config.rollout.prompts_per_step, 6))
+    return config.model_copy(update={"run": config.run.model_copy(update={"steps": max(steps, 1)})})
+
+
+def _run_problems(config: Config) -> Iterator[str]:
+    """Check what the run branches from, and what it exports."""
+    parent, export = config.run.branch_from, config.export
+    has_own = CheckpointStore(RunFolder(config.run.dir).checkpoints, config.checkpoint.keep).complete()
+    if parent and not has_own and not (Path(parent).expanduser() / RUN_STATE).is_dir():
+        yield f"run.branch_from: {parent} is not a run's checkpoint, such as runs/a/checkpoints/step_000050"
+    if export.keep and not export.every:
+        yield "export.keep needs export.every"
+    if "eval/" in (export.best or "") and (config.data.eval is None or not config.eval.in_run):
+        yield f"export.best: {export.best} needs data.eval, and eval.in_run"
+    for name in config.data.eval if isinstance(config.data.eval, dict) else ():
+        if (own := config.for_set(name).eval).samples > 1 and own.temperature == 0:
+            yield f"data.eval.{name}: samples above 1 needs a temperature above 0"
 
 
 def _input_problems(config: Config, warnings: list[str]) -> list[str]:

@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import NoReturn, TextIO
 
 from megarl.cluster.launcher import ERROR_FILE_VARIABLE
+from megarl.config.distribution import version
 from megarl.errors import MegarlError, printable
 from megarl.inference.server import preload_sglang
 from megarl.job.preflight import Job, check_job
 from megarl.job.this_node import check_machine
-from megarl.monitor.console import Console
+from megarl.monitor.console import Console, log_line
 from megarl.monitor.monitor import Monitor
 from megarl.processes.caches import kernel_cache_settings
 from megarl.processes.child import LEARNER_SETTINGS
@@ -58,7 +59,9 @@ def main(arguments: list[str], parent: int) -> NoReturn:
         known = isinstance(error, MegarlError)
         _report(str(error) if known else f"cannot start: {error}", err, first=rank == 0)
         sys.exit(1)
-    console = Console(out, job.config.run.steps) if rank == 0 else None
+    console = Console(out, job.config.run.steps, folder.console) if rank == 0 else None
+    if console:
+        log_line(folder.console, f"megarl {version()}")
     with contextlib.ExitStack() as cleanup:
         code = _run(job, folder, console, cleanup, log, err)
     sys.stdout.flush()
@@ -94,11 +97,9 @@ def _run(
             run_job(job, ranks, folder, Monitor(job.config.monitor, folder, console), cleanup, fork_server)
     except BaseException as error:
         traceback.print_exc()
-        _report(
-            _describe(error, log),
-            err,
-            first=ranks.first_to_fail() if ranks else os.environ["LOCAL_RANK"] == "0",
-        )
+        if first := ranks.first_to_fail() if ranks else os.environ["LOCAL_RANK"] == "0":
+            log_line(folder.console, "error: " + printable(_describe(error, log), keep="\n"))
+        _report(_describe(error, log), err, first=first)
         return 1
     return 0
 

@@ -29,9 +29,11 @@ def prepare_folder(
         return _finish(config, folder, point, monitor)
 
     if point.checkpoint:
-        monitor.say(f"Resuming from {point.checkpoint}")
-        _say_what_changes(config, folder, point, monitor)
-        (folder.path / CHECKPOINTED).touch()
+        is_own = point.checkpoint.parent == folder.checkpoints
+        monitor.say(f"{'Resuming' if is_own else 'Branching'} from {point.checkpoint}")
+        _say_what_changes(config, RunFolder(str(point.checkpoint.parent.parent)), point, monitor)
+        if is_own:
+            (folder.path / CHECKPOINTED).touch()
     if (recorded := folder.metrics.last_step() or 0) > point.step:
         monitor.say(f"Steps {point.step + 1} to {recorded} are in no checkpoint, and will be trained again.")
     store.sweep()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
+from pathlib import Path
 
 from megarl.algorithms.losses import LOSSES
 from megarl.checkpoint.manager import CheckpointManager, ResumePoint
@@ -11,8 +12,10 @@ from megarl.cluster.launcher import end_start_up
 from megarl.cluster.ranks import Ranks
 from megarl.cluster.turns import GpuTurns
 from megarl.config.schema import Config
+from megarl.config.section import Every
 from megarl.cpu.compiler import skip_compiler
 from megarl.inference.sglang_flags import server_ranks
+from megarl.job.exports import Exports
 from megarl.job.held_out_loss import HeldOutLoss
 from megarl.job.preflight import Job
 from megarl.models import Architecture
@@ -21,6 +24,7 @@ from megarl.models.fp8 import Fp8Tensors, scale_name
 from megarl.models.lora import adapted_layers
 from megarl.monitor.monitor import Monitor
 from megarl.processes.startup import heavy_imports, hidden_packages
+from megarl.records import Metrics
 from megarl.rundir.checkpoints import CheckpointStore
 from megarl.rundir.folder import RunFolder
 from megarl.sampling.limits import replays_routes
@@ -83,6 +87,9 @@ def train(
                 folder.adapter, config.model.path, architecture, config.lora, learner.factors(), ranks
             )
 
+    def keep(dest: Path, record: Metrics) -> None:
+        export_model(model, dest, architecture, learner.shards(), ranks.group, record=record)
+
     rollouts = RolloutClient(
         ranks,
         BatchShard(learner.layout, learner.data_rank, learner.stage),
@@ -107,11 +114,13 @@ def train(
         turns=turns,
         evaluator=evaluator if config.data.eval is not None and config.eval.in_run else None,
         export=export,
+        exports=Exports(config.export, folder.exports, ranks, keep),
         steps=config.run.steps,
         max_logprob_gap=None if config.sft else config.sync.max_logprob_gap,
         dump_samples=config.monitor.dump_samples,
         eval_timer=Timer(config.eval.every),
         checkpoint_timer=Timer(config.checkpoint.every),
+        export_timer=Timer(config.export.every or Every()),
         checkpoints=CheckpointManager(
             config.checkpoint, config.model.dtype, ranks, store, resume_point, learner, rollouts
         ),
@@ -124,6 +133,8 @@ def train(
         with monitor.recording(config):
             end_start_up()
             loop.run(step)
+    if config.export.best and not (folder.exports / "best").exists():
+        monitor.warn(f"there is no best model, as no step has had the metric {config.export.best}")
 
 
 def _changing(config: Config, architecture: Architecture) -> frozenset[str] | None:

@@ -1,7 +1,8 @@
 """What a person watching a run sees."""
 
 import contextlib
-from datetime import timedelta
+from datetime import datetime, timedelta
+from pathlib import Path
 from typing import Any, TextIO, cast
 
 import rich.console
@@ -17,12 +18,16 @@ from rich.text import Text
 
 from megarl.errors import printable
 from megarl.records import Metrics
+from megarl.rewards.scores import FAILURES, PENALISED
 from megarl.rundir.samples import Example, excerpt
 
 # The label, metric and format of each figure in a step's line.
 _FIGURES = (
     ("reward", "rollout/reward", ".3f"),
     ("teacher kl", "train/teacher_kl", ".3f"),
+    ("length", "rollout/response_tokens", ".0f"),
+    ("cut", "rollout/truncated", ".0%"),
+    ("entropy", "train/entropy", ".2f"),
     ("gap", "train/logprob_gap_max", ".1e"),
     ("stale", "rollout/staleness_max", ".0f"),
     ("grad", "train/grad_norm", "<7.3g"),
@@ -52,7 +57,9 @@ class _Expendable:
 class Console:
     """Prints a line for each step. On a terminal, and given a number of `steps`, it adds a progress bar."""
 
-    def __init__(self, stream: TextIO, steps: int | None) -> None:
+    def __init__(self, stream: TextIO, steps: int | None, log: Path | None = None) -> None:
+        """Every line is also appended to `log`, with its time."""
+        self._log = log
         self._console = rich.console.Console(
             file=cast(TextIO, _Expendable(stream)), soft_wrap=True, highlight=False, markup=False, emoji=False
         )
@@ -82,7 +89,7 @@ class Console:
 
     def say(self, message: str, style: str = "") -> None:
         """Print a message as plain text: neither markup nor control characters in it have any effect."""
-        self._console.print(Text(printable(message, keep="\n"), style))
+        self._print(Text(printable(message, keep="\n"), style))
 
     def doing(self, activity: str) -> None:
         """Name the present phase beside the progress bar."""
@@ -101,13 +108,17 @@ class Console:
         for label, key, form in (*supervised, *_FIGURES):
             if key in metrics:
                 line.append(f"  {label} ", "dim").append(format(metrics[key], form))
+        shares = {status: metrics.get(f"rollout/reward_{status}", 0) for status in FAILURES}
+        for label, share in (("penalised", shares.pop(PENALISED)), ("failed", sum(shares.values()))):
+            if share:
+                line.append(f"  {label} {share:.0%}" if share >= 0.01 else f"  {label} <1%", "yellow")
         line.append(
             "".join(f"  {name} {metrics[f'perf/{name}_seconds']:.1f}s" for name in STEP_PHASES), "dim"
         )
         left = self._progress.tasks[0].time_remaining
         if left and not self._console.is_interactive:
             line.append(f"  {timedelta(seconds=round(left))} left")
-        self._console.print(line)
+        self._print(line)
 
     def examples(self, examples: list[Example]) -> None:
         """Print each example's reward, and the ends of its prompt and response."""
@@ -116,4 +127,14 @@ class Console:
                 printable(excerpt(text, _SHOWN_CHARACTERS)) for text in (example.prompt, example.response)
             )
             parts = (f"    {example.reward:.2f}  ", (prompt, "dim"), "  ->  ", (response, "cyan"))
-            self._console.print(Text.assemble(*parts))
+            self._print(Text.assemble(*parts))
+
+    def _print(self, line: Text) -> None:
+        self._console.print(line)
+        if self._log:
+            log_line(self._log, line.plain)
+
+
+def log_line(log: Path, text: str) -> None:
+    with contextlib.suppress(OSError), log.open("a", errors="backslashreplace") as file:  # as on a full disk
+        file.write(f"{datetime.now().astimezone():%F %T}  {text}\n")

@@ -29,7 +29,7 @@ _ACTIVITIES = {
     "sync": "sending weights",
     "eval": "evaluating",
     "checkpoint": "writing a checkpoint",
-    "export": "writing the final model",
+    "export": "exporting the model",
 }
 _STEPS_WITHOUT_SIGNAL = 10  # in a row, between warnings
 
@@ -41,18 +41,20 @@ def describe_evaluation(metrics: Metrics) -> str:
         notes.append(f"without {metrics['eval/too_long']:.0f} that are too long")
     if rejected := metrics.get("eval/rejected"):  # The results of an older run do not have it.
         notes.append(f"without {rejected:.0f} that cannot be templated")
-    if failed := sum(metrics[f"eval/reward_{status}"] for status in FAILURES):
+    if failed := sum(metrics.get(f"eval/reward_{status}", 0) for status in FAILURES):
         notes.append(f"{failed:.1%} not scored and counted as 0")
-    # The metrics list pass@k by rising k, and the largest is shown.
-    *_, pass_at_k = (key.removeprefix("eval/") for key in metrics if key.startswith("eval/pass@"))
 
     def figures(prefix: str) -> str:
         reward = f"{metrics[prefix + 'reward']:.3f}"
-        if pass_at_k == "pass@1":
-            return reward
-        return f"{reward}, {pass_at_k} {metrics[prefix + pass_at_k]:.3f}"
+        # The metrics list pass@k by rising k, and the largest is shown.
+        *_, largest = (key.removeprefix(prefix) for key in metrics if key.startswith(f"{prefix}pass@"))
+        return reward if largest == "pass@1" else f"{reward}, {largest} {metrics[prefix + largest]:.3f}"
 
-    names = [key[len("eval/") : -len("/reward")] for key in metrics if key.endswith("/reward")]
+    names = [
+        key[len("eval/") : -len("/reward")]
+        for key in metrics
+        if key.endswith("/reward") and "/score/" not in key
+    ]
     lines = [f"\n  {name}: {figures(f'eval/{name}/')}" for name in names if name]
     return f"{figures('eval/')} ({', '.join(notes)})" + "".join(lines)
 

@@ -25,6 +25,11 @@ def reward_problems(config: RewardConfig, files: Sequence[PromptFile]) -> list[s
         except MegarlError as error:
             key = "reward.function" if name in weights_of(config.function) else "reward.by_source"
             problems.append(f"{key}: {error}")
+    if not problems:
+        unused = config.kwargs.keys() - {key for function in functions.values() for key in function.kwargs}
+        problems += [
+            f"reward.kwargs.{key} is not an argument of any reward function" for key in sorted(unused)
+        ]
     if not problems and (config.by_source or "code" in functions):
         return list(_row_problems(config, functions, files))
     if not config.by_source:  # Every function then scores every row, so each file must have its columns.

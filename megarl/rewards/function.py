@@ -1,7 +1,9 @@
 """Loading a reward function by its name in the config, calling it, and turning its result into a `Score`."""
 
 import asyncio
+import contextlib
 import inspect
+import itertools
 import math
 import traceback
 from collections.abc import Callable
@@ -10,9 +12,22 @@ from typing import Any
 from megarl.config.data import RewardConfig
 from megarl.config.plugins import import_object
 from megarl.errors import MegarlError
+from megarl.records import metric_name
 from megarl.rewards import maths
-from megarl.rewards.scores import ABSTAINED, ERROR, MEMORY, NAN, TIMEOUT, RewardInput, Score
+from megarl.rewards.scores import (
+    ABSTAINED,
+    ERROR,
+    INFRASTRUCTURE,
+    MEMORY,
+    NAN,
+    TIMEOUT,
+    RewardInput,
+    Score,
+    ServiceDown,
+)
 from megarl.rewards.signatures import UserFunction
+
+_MOST_PARTS = 64
 
 
 def function_names(config: RewardConfig) -> list[str]:
@@ -48,7 +63,7 @@ def load_function(name: str, config: RewardConfig) -> UserFunction:
         function = import_object(name)
     else:
         raise MegarlError(f"{name!r} is not math, code, a URL, pkg.module:name or file.py:name")
-    return UserFunction(name, function)
+    return UserFunction(name, function, config.kwargs if ":" in name and "//" not in name else {})
 
 
 def call(function: UserFunction, reward_input: RewardInput) -> Score:
@@ -99,14 +114,24 @@ def as_score(returned: Any) -> Score:
     if isinstance(returned, Score):
         return returned
     value = returned[0] if isinstance(returned, list) and len(returned) == 1 else returned
+    parts = {}
     if isinstance(value, dict):
-        value = value.get("score", value.get("reward"))
+        key = "score" if "score" in value else "reward"
+        numbers = ((name, x) for name, x in value.items() if name != key and _is_number(x))
+        parts = {metric_name(name): float(x) for name, x in itertools.islice(numbers, _MOST_PARTS)}
+        value = value.get(key)
     try:
         if math.isfinite(value):
-            return Score(float(value))
+            return Score(float(value), parts=parts)
     except (TypeError, ValueError, OverflowError):
         return Score(None, ERROR, f"returned {returned!r:.80}, which is not a number")
     return Score(None, NAN, f"returned {returned!r:.80}, which is not finite")
+
+
+def _is_number(value: Any) -> bool:
+    with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        return math.isfinite(value)
+    return False
 
 
 def failure(error: BaseException) -> Score:
@@ -116,6 +141,8 @@ def failure(error: BaseException) -> Score:
         isinstance(error, OSError | RuntimeError) and "allocate memory" in str(error)
     ):
         return Score(None, MEMORY, "ran out of memory (reward.memory_mb)")
+    if isinstance(error, ServiceDown):
+        return Score(None, INFRASTRUCTURE, f"failed: {error}")
     if isinstance(error, MegarlError):
         return Score(None, ERROR, f"failed: {error}")
     return Score(None, TIMEOUT if isinstance(error, TimeoutError) else ERROR, describe(error))

@@ -11,6 +11,7 @@ import aiohttp
 
 from megarl.config.data import RewardConfig
 from megarl.errors import MegarlError
+from megarl.rewards.scores import ServiceDown
 
 FIRST_BACKOFF_SECONDS = 0.5
 
@@ -50,10 +51,10 @@ class Service:
                         return await reply.json(content_type=None)
                     cause = f"HTTP {reply.status}: {await reply.text(errors='replace'):.200}"
                     if reply.status < 500 and reply.status not in (408, 429):
-                        break
+                        raise MegarlError(f"attempt {attempt + 1} at {self._url} gave {cause}")
             except (aiohttp.ClientError, ValueError) as error:
                 cause = f"{type(error).__name__}: {error}"
-        raise MegarlError(f"attempt {attempt + 1} at {self._url} gave {cause}")
+        raise ServiceDown(f"attempt {attempt + 1} at {self._url} gave {cause}")
 
 
 def remote_reward(url: str, config: RewardConfig) -> Callable[..., Awaitable[Any]]:

@@ -5,6 +5,7 @@ import math
 
 from megarl.config.data import RewardConfig
 from megarl.errors import MegarlError
+from megarl.records import metric_name
 from megarl.rewards.failures import Notices, Streak
 from megarl.rewards.function import choice_for, function_names
 from megarl.rewards.pool import Pool
@@ -23,6 +24,9 @@ class Scorer:
         self._config, self.group_size = config, group_size
         self._pools = {name: Pool(name, config) for name in function_names(config)}
         self._streaks = {name: Streak(config.max_failures_in_a_row, group_size) for name in self._pools}
+        short = {name: name if "//" in name else name.rpartition(":")[2] for name in self._pools}
+        unique = len(set(short.values())) == len(short)
+        self._terms = {name: metric_name(short[name] if unique else name) for name in short}
         self._last_failure: dict[str, str] = {}
         self.notices = Notices()
         # For each function that has scored nothing yet, the prompts that it hung on.
@@ -59,7 +63,15 @@ class Scorer:
         if failed := next((part for part in parts.values() if part.status != OK), None):
             return failed
         total = sum(weights[name] * (part.value or 0) for name, part in parts.items())
-        return Score(total, OK, "; ".join(part.detail for part in parts.values() if part.detail))
+        detail = "; ".join(part.detail for part in parts.values() if part.detail)
+        numbers: dict[str, float] = {}
+        for name, part in parts.items():
+            term = self._terms[name]
+            # A name that another term or an earlier function has taken gets its own function's before it.
+            taken = {*numbers, *(self._terms[each] for each in weights if len(weights) > 1)}
+            numbers |= {f"{term}.{key}" if key in taken else key: x for key, x in part.parts.items()}
+            numbers |= {term: part.value or 0} if len(weights) > 1 else {}
+        return Score(total, OK, detail, numbers)
 
     def _reported(self, name: str, reward_input: RewardInput, score: Score) -> Score:
         """Report a failure of one function, and end the run if the function has passed its limits."""

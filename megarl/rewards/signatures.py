@@ -1,7 +1,7 @@
 """Calling a reward function as its signature asks: ours, verl's, AReaL's, TRL's or slime's."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -38,7 +38,8 @@ class UserFunction:
     batches. `label_argument` and `columns` are what it requires of a row, to be checked before the run.
     """
 
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+    def __init__(self, name: str, function: Callable[..., Any], kwargs: Mapping[str, Any] = {}) -> None:
+        """It is given those of `kwargs` that it takes, which go before any column."""
         try:
             parameters = inspect.signature(function).parameters.values()
         except (TypeError, ValueError):
@@ -57,19 +58,23 @@ class UserFunction:
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self.wants_ids = self._slime or bool(names & _IDS) or (self.takes_batches and self._wants_all)
 
+        self.kwargs = {k: x for k, x in kwargs.items() if self._slime or self._wants_all or k in names}
         required = [] if self._slime else [n for n, p in self._named.items() if p.default is p.empty]
+        required = [name for name in required if name not in self.kwargs]
         self.label_argument = next((name for name in required if name in _LABEL), None)
         self.columns = [name for name in required if name not in _ALWAYS and name not in _LABEL]
 
     def __call__(self, reward_input: RewardInput) -> Any:
         if self._slime:
-            return self._function(None, _slime_sample(reward_input))
+            return self._function(
+                SimpleNamespace(**self.kwargs) if self.kwargs else None, _slime_sample(reward_input)
+            )
         offered = self._arguments(reward_input)
         if self.takes_batches:  # so each value is a list of one
             if not isinstance(reward_input.prompt, str):
                 offered["completions"] = [{"role": "assistant", "content": reward_input.response}]
             offered = {name: [value] for name, value in offered.items()}
-        return self._function(**offered)
+        return self._function(**offered | self.kwargs)
 
     def _arguments(self, reward_input: RewardInput) -> dict[str, Any]:
         """The keyword arguments for one call. An alias is passed only if a parameter names it."""

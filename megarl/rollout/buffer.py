@@ -1,6 +1,6 @@
 """The buffer of finished groups that wait for a step. Each is trained on once, and then leaves it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -20,6 +20,7 @@ class Entry:
     rewards: list[float]  # of each episode
     truncated: int = 0  # how many episodes ran out of tokens
     prefixes: SharedPrefixes | None = None  # for the packer
+    scores: Sequence[Mapping[str, float]] = ()  # each episode's parts of the reward
 
 
 class Buffer(Protocol):

@@ -31,14 +31,14 @@ from typing import Any
 from megarl.agents.sandbox.budget import CreateBudget
 from megarl.config.plugins import import_object
 from megarl.config.schema import Config
-from megarl.data.dataset import PromptDataset, held_out_prompts, training_prompts
+from megarl.data.dataset import held_out_prompts, training_prompts
 from megarl.evaluation.metrics import Evaluation, summarise, write_trajectories
 from megarl.inference.fleet import Supervisor
 from megarl.processes.tasks import gather_or_cancel
 from megarl.records import Batch, BatchLayout, DroppedPrompt, Endpoint, Metrics, Reference, Resident
 from megarl.rollout.buffer import OldestFirst
 from megarl.rollout.collector import Collector
-from megarl.rollout.metrics import StepReport, WorkerCounts, step_metrics
+from megarl.rollout.metrics import StepReport, WorkerCounts, reward_metrics, step_metrics
 from megarl.rollout.packed_step import PackedStep, pack_step
 from megarl.rollout.servers import Fleets
 from megarl.rollout.staleness import Drop, StalenessSchedule
@@ -71,6 +71,7 @@ class Controller:
         self._batches: list[list[Reference[Batch]]] = []  # [data rank][pipeline stage]
         self._packing: asyncio.Task[PackedStep] | None = None  # the next step's, while this one trains
         self._counts_at_batch = WorkerCounts()  # the workers' totals when the latest batch was made
+        self._dumps: list[asyncio.Task[None]] = []  # files of `samples/`, which a step does not wait for
         self._paused_at = 0.0
         self._workers_started = asyncio.Event()
         self._sandbox_budget = CreateBudget(config.agent.sandbox)
@@ -153,12 +154,20 @@ class Controller:
         self._packing = self.collector.spawn(self._pack_next(layout)) if more else None
 
         if dump:
-            await self._workers[0].dump([entry.payload for entry in entries], dump)
+            worker, labels = (
+                self._workers[taken.step % len(self._workers)],
+                [self._prompts[e.draw.row].label for e in entries],
+            )
+            self._dumps = [task for task in self._dumps if not task.done()]
+            self._dumps.append(self.collector.spawn(worker.dump([e.payload for e in entries], labels, dump)))
         before, self._counts_at_batch = self._counts_at_batch, await self._counts()
         for notices in await gather_or_cancel(worker.notices() for worker in self._workers):
             self._notices.extend(notices)
+        metrics = step_metrics(entries, version, taken.drops, self._counts_at_batch - before, self._config)
+        if self._config.has_reward:
+            metrics |= reward_metrics(entries, taken.drops, self._source_of, self._config.eval.pass_score)
         return StepReport(
-            metrics=step_metrics(entries, version, taken.drops, self._counts_at_batch - before, self._config),
+            metrics=metrics,
             on_policy=all(entry.oldest_version == version for entry in entries),
             examples=packed.examples,
             dropped=[self._describe(drop) for drop in taken.drops if not self.collector.repeats(drop)],
@@ -177,7 +186,7 @@ class Controller:
     async def evaluate(self, trajectories: Path) -> Evaluation:
         """Run the held-out prompts. They bypass the schedule, so the order of training does not change."""
         self._evaluating = True
-        groups = await gather_or_cancel(map(self._evaluate_set, self._held_out.values()))
+        groups = await gather_or_cancel(map(self._evaluate_set, self._held_out))
         self._evaluating = False
         sets = dict(zip(self._held_out, groups, strict=True))
         await asyncio.to_thread(write_trajectories, trajectories, sets)
@@ -197,6 +206,7 @@ class Controller:
 
     async def save(self, folder: Path) -> None:
         """Write the rollout side's part of a checkpoint."""
+        await asyncio.gather(*self._dumps)  # a checkpoint must never be ahead of its samples
         await self.collector.save(folder)
 
     async def restore(self, folder: Path, keep_samples: bool) -> None:
@@ -223,11 +233,11 @@ class Controller:
         self._workers_started.set()
         await self.collector.watch_workers(self._config.cluster.timeout / 2)
 
-    async def _evaluate_set(self, prompts: PromptDataset) -> list[EvalGroup]:
+    async def _evaluate_set(self, name: str) -> list[EvalGroup]:
         """Deal one held-out set's rows to the workers in turn, and put the results back in row order."""
-        count = len(self._workers)
+        prompts, count = self._held_out[name], len(self._workers)
         shares = await gather_or_cancel(
-            worker.evaluate({row: prompts[row] for row in range(number, len(prompts), count)})
+            worker.evaluate({row: prompts[row] for row in range(number, len(prompts), count)}, name)
             for number, worker in enumerate(self._workers)
         )
         return [shares[row % count][row // count] for row in range(len(prompts))]
@@ -240,6 +250,9 @@ class Controller:
 
     async def _counts(self) -> WorkerCounts:
         return sum(await gather_or_cancel(worker.counts() for worker in self._workers), WorkerCounts())
+
+    def _source_of(self, row: int) -> object:
+        return self._prompts[row].row.get("data_source")
 
     def _describe(self, drop: Drop) -> DroppedPrompt:
         return DroppedPrompt(self._prompts[drop.draw.row].id, drop.draw.epoch, drop.reason, drop.detail)

@@ -2,17 +2,19 @@
 
 import operator
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from megarl.config.schema import Config
-from megarl.records import DroppedPrompt, DropReason, Metrics
-from megarl.rewards.scores import FAILURES
+from megarl.records import DroppedPrompt, DropReason, Metrics, metric_name
+from megarl.rewards.scores import FAILURES, mean_parts
 from megarl.rollout.buffer import Entry
 from megarl.rollout.staleness import Drop
 from megarl.rundir.samples import Example, Snapshot
+
+_MOST_SOURCES = 32  # a step with more values of `data_source` gets no metric for each
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,7 @@ def step_metrics(
     rewards = [reward for entry in entries for reward in entry.rewards]
     staleness = [version - entry.oldest_version for entry in entries]
     scored = max(counts.scored_responses, 1)
-    rewarded = {
-        "rollout/reward": statistics.fmean(rewards),
-        "rollout/signal": statistics.fmean(len(set(entry.rewards)) > 1 for entry in entries),
-    }
-    return (rewarded if config.has_reward else {}) | {
+    return {
         "rollout/response_tokens": sum(sum(entry.loss_tokens) for entry in entries) / len(rewards),
         "rollout/tokens": sum(length + 1 for entry in entries for length in entry.lengths),
         "rollout/sequences": sum(len(entry.lengths) for entry in entries) / len(rewards),
@@ -78,4 +76,30 @@ def step_metrics(
         "rollout/reprefill_tokens": counts.reprefill_tokens,
         "rollout/retries": counts.request_retries,
         "perf/generate_seconds": counts.generate_seconds,
+    }
+
+
+def reward_metrics(
+    entries: list[Entry], drops: list[Drop], source_of: Callable[[int], object], pass_score: float
+) -> Metrics:
+    """The step's rewards: as trained, by part, before the filters, and by the `data_source` of a row."""
+    filtered = [drop for drop in drops if drop.reason in (DropReason.EQUAL_REWARDS, DropReason.FILTERED)]
+    means = [(entry.draw.row, statistics.fmean(entry.rewards)) for entry in entries]
+    means += [(drop.draw.row, drop.reward or 0.0) for drop in filtered]
+    alike = [entry.rewards[0] for entry in entries if len(set(entry.rewards)) == 1]
+    alike += [drop.reward or 0.0 for drop in filtered if drop.reason == DropReason.EQUAL_REWARDS]
+    by_source = defaultdict(list)
+    for row, mean in means:
+        if (source := source_of(row)) is not None:
+            by_source[metric_name(source)].append(mean)
+    parts = mean_parts(scores for entry in entries for scores in entry.scores)
+    sources = by_source.items() if len(by_source) <= _MOST_SOURCES else ()
+    return {
+        "rollout/reward": statistics.fmean(reward for entry in entries for reward in entry.rewards),
+        "rollout/signal": statistics.fmean(len(set(entry.rewards)) > 1 for entry in entries),
+        "rollout/unfiltered_reward": statistics.fmean(mean for _, mean in means),
+        "rollout/all_right": sum(reward >= pass_score for reward in alike) / len(means),
+        "rollout/all_wrong": sum(reward < pass_score for reward in alike) / len(means),
+        **{f"rollout/score/{name}": mean for name, mean in parts.items()},
+        **{f"rollout/source/{name}/reward": statistics.fmean(each) for name, each in sources},
     }

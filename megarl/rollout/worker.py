@@ -11,7 +11,7 @@ import statistics
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from megarl.agents.rollout import AgentRollout
 from megarl.agents.sandbox.loop import Reserve
@@ -137,9 +137,9 @@ class Worker:
         group = with_advantages(group, self._config.algorithm, self._config.rollout.max_new_tokens)
         return _entry(draw, group, self._store.put(group))
 
-    async def evaluate(self, prompts: dict[int, Prompt]) -> list[EvalGroup]:
-        """Generate and score held-out prompts, which are given by row."""
-        return await self._sampler.evaluate(prompts)
+    async def evaluate(self, prompts: dict[int, Prompt], name: str) -> list[EvalGroup]:
+        """Generate and score prompts of the held-out set of this name, which are given by row."""
+        return await self._sampler.evaluate(prompts, name)
 
     async def demonstrate(self, prompts: dict[int, Prompt]) -> list[Entry]:
         """For SFT's held-out loss, the groups of those of these rows that have an answer and fit."""
@@ -175,9 +175,10 @@ class Worker:
         """The tokens routed to each expert, [MoE layers][experts], or None without routing replay."""
         return await asyncio.to_thread(expert_load, await self._fetch(groups), self._architecture.num_experts)
 
-    async def dump(self, groups: list[Reference[Group]], path: Path) -> None:
+    async def dump(self, groups: list[Reference[Group]], labels: list[Any], path: Path) -> None:
         """Write every trajectory of these groups to a file of `samples/`."""
-        await asyncio.to_thread(write_dump, path, await self._fetch(groups))
+        routes = self._config.monitor.dump_routes
+        await asyncio.to_thread(write_dump, path, await self._fetch(groups), labels, routes=routes)
 
     async def unfinished(self) -> dict[Draw, Reference[Samples]]:
         """Copies of the partial rollouts, for a checkpoint. Call `drain` first, or tokens are missed."""
@@ -196,7 +197,9 @@ class Worker:
         """Apply dynamic sampling, and then the user's own filter."""
         rewards = [first.reward for first, *_ in group.episodes()]
         if self._config.filter.equal_rewards and len(set(rewards)) == 1:
-            return Drop(draw, DropReason.EQUAL_REWARDS, "equal rewards", statistics.fmean(rewards))
+            return Drop(
+                draw, DropReason.EQUAL_REWARDS, f"all rewards are {rewards[0]:g}", statistics.fmean(rewards)
+            )
         if self._user_filter and (detail := self._user_filter(group)):
             return Drop(draw, DropReason.FILTERED, str(detail), statistics.fmean(rewards))
         return None
@@ -236,6 +239,7 @@ def _entry(draw: Draw, group: Group, payload: Reference[Group]) -> Entry:
         rewards=[t.reward for t in members if not t.branch],
         truncated=sum(t.truncated for t in members if not t.branch),
         prefixes=sizes.prefixes,
+        scores=[t.scores for t in members if not t.branch],
     )
 
 

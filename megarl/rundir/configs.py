@@ -67,6 +67,21 @@ def changed_settings(before: Config, now: Config) -> list[str]:
     return list(_changes("", before.model_dump(), now.model_dump()))
 
 
+def flat_settings(text: str) -> dict[str, str]:
+    """A `config.yaml`'s values as text, by dotted key. A file that a user has spoilt has none."""
+
+    def leaves(key: str, value: Any) -> Iterator[tuple[str, str]]:
+        if not isinstance(value, dict):
+            yield key.removeprefix("."), _shown(value)
+        for name, inner in value.items() if isinstance(value, dict) else ():
+            yield from leaves(f"{key}.{name}", inner)
+
+    try:
+        return dict(leaves("", yaml.safe_load(text) or {}))
+    except yaml.YAMLError:
+        return {}
+
+
 def _changes(key: str, before: Any, now: Any) -> Iterator[str]:
     if isinstance(before, dict) and isinstance(now, dict):
         for name in before | now:

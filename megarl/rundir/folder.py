@@ -6,6 +6,7 @@ import os
 import time
 from pathlib import Path
 
+from megarl.config.distribution import version
 from megarl.errors import MegarlError
 from megarl.rundir.history import History
 from megarl.rundir.naming import by_step, check_format, step_name
@@ -31,6 +32,9 @@ class RunFolder:
         self.config = self.path / "config.yaml"
         self.config_history = self.path / "config_history"
         self.logs = self.path / "logs"
+        self.console = self.logs / "console.log"
+        self.failed = self.path / "failed"  # the transcripts of agents' episodes that failed
+        self.exports = self.path / "exports"
         self.checkpoints = self.path / "checkpoints"
         self.hf = self.path / "hf"
         self.adapter = self.path / "adapter"
@@ -40,7 +44,8 @@ class RunFolder:
         self.snapshots = History(self.path / "snapshots.jsonl")
         self.sync = self.path / "sync"
         # The folders in which a run deletes or replaces models. An export passes through the two beside `hf`.
-        self.replaced = (self.checkpoints, self.hf, self.path / "hf.partial", self.path / "hf.earlier")
+        beside = self.path / "hf.partial", self.path / "hf.earlier"
+        self.replaced = (self.checkpoints, self.exports, self.hf, *beside)
         self._held_out = self.path / "eval"
         self._samples = self.path / "samples"
         self._marker = self.path / "run.json"
@@ -69,7 +74,7 @@ class RunFolder:
             time.sleep(0.1)
         self._lock.seek(0)
         if not (text := self._lock.read()):
-            print(json.dumps({"format": FORMAT}), file=self._lock, flush=True)
+            print(json.dumps({"format": FORMAT, "version": version()}), file=self._lock, flush=True)
         else:
             check_format(self.path, self._format_in(text), FORMAT)
 

@@ -46,13 +46,13 @@ def _sign_of_checkpoints(folder: RunFolder) -> str | None:
     if (
         (folder.path / CHECKPOINTED).exists()
         or by_step(folder.path / "evaluations")
-        or _went_past_a_checkpoint(folder, last_step)
+        or _went_past_a_checkpoint(folder)
     ):
         return f"it has trained {last_step} steps"
     return None
 
 
-def _went_past_a_checkpoint(folder: RunFolder, last_step: int) -> bool:
+def _went_past_a_checkpoint(folder: RunFolder) -> bool:
     """Whether the metrics go on after a step at which the run's own config called for a checkpoint."""
     try:
         config = CheckpointConfig.model_validate(yaml.safe_load(folder.config.read_bytes())["checkpoint"])
@@ -61,7 +61,9 @@ def _went_past_a_checkpoint(folder: RunFolder, last_step: int) -> bool:
     saves = 2 if config.background else 1  # one in the background is surely whole only once the next is due
     seconds = sum(line.get("perf/step_seconds") or 0 for line in folder.metrics.read()[:-1])
     steps, period = config.every.steps, config.every.seconds
-    if steps and last_step > saves * steps:
+    if (
+        steps and len([line for line in folder.metrics if line["step"]]) > saves * steps
+    ):  # a branch begins late
         return True
     # A long step delays the first of two saves, so time proves nothing of those in the background.
     return bool(period and not config.background and seconds > period)

@@ -1,14 +1,15 @@
 """What a run records of its samples: short examples and expert load for the report, and the full dump."""
 
-import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from megarl.per_token import Column
 from megarl.records import Group
+from megarl.storage.atomic import atomic_file
 
 _KEPT_CHARACTERS = 4000
 
@@ -54,32 +55,31 @@ def example_of(group: Group) -> Example:
     return Example(excerpt(group.prompt_text), excerpt(first.text), first.reward, first.truncated)
 
 
-def write_dump(path: Path, groups: list[Group]) -> None:
-    """Write each trajectory, with all its per-token values, as a line of JSON."""
+def write_dump(path: Path, groups: list[Group], labels: Sequence[Any], *, routes: bool = True) -> None:
+    """Write each trajectory, with all its per-token values, as a line of JSON. NaN becomes null."""
     path.parent.mkdir(exist_ok=True)
-    with path.open("w") as file:
-        for group in groups:
+    with atomic_file(path) as file:
+        for group, label in zip(groups, labels, strict=True):
             for t in group.trajectories:
                 line = {
                     "prompt_id": group.prompt_id,
                     "epoch": group.epoch,
+                    "prompt": group.prompt_text,
+                    "text": t.text,
+                    "label": label,
+                    "reward": t.reward,
+                    "scores": t.scores,
+                    "advantage": t.advantage,
+                    "truncated": t.truncated,
+                    "branch": t.branch,
                     "tokens": t.tokens.tolist(),
                     "loss_mask": t.loss_mask.astype(int).tolist(),
                     "logprobs": t.logprobs.tolist(),
                     "versions": t.versions.tolist(),
-                    "routes": None if t.routes is None else t.routes.tolist(),
-                    "reward": t.reward,
-                    "advantage": t.advantage,
-                    "text": t.text,
-                    "branch": t.branch,
-                    "values": {name: _plain(column) for name, column in t.values.items()},
+                    "values": {name: column.tolist() for name, column in t.values.items()},
+                    "routes": t.routes.tolist() if routes and t.routes is not None else None,
                 }
-                file.write(json.dumps(line) + "\n")
-
-
-def _plain(column: Column) -> list[Any]:
-    """A per-token value as JSON can hold it, with null where a token has none."""
-    return [None if value != value else value for value in column.tolist()]  # only NaN differs from itself
+                file.write(msgspec.json.encode(line, enc_hook=str) + b"\n")
 
 
 def excerpt(text: str, characters: int = _KEPT_CHARACTERS) -> str:

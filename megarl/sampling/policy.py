@@ -11,7 +11,7 @@ from megarl.inference.generation import Generation, SamplingParams
 from megarl.models import Architecture
 from megarl.rewards.function import choice_for
 from megarl.rewards.scorer import Scorer
-from megarl.rewards.scores import INFRASTRUCTURE, OK, RewardInput, Score
+from megarl.rewards.scores import INFRASTRUCTURE, OK, PENALISED, RewardInput, Score
 from megarl.sampling.stop_strings import next_stretch, tokens_until
 
 
@@ -79,4 +79,4 @@ class Policy:
         """
         if score.status in (OK, INFRASTRUCTURE):
             return score.value
-        return self.config.reward.failure_score
+        return self.config.agent.penalty if score.status == PENALISED else self.config.reward.failure_score

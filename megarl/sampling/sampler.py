@@ -113,7 +113,9 @@ class Sampler:
         for scored, sequences in responses:
             self.counts[scored.score.status] += 1
             if sequences and (reward := self._policy.training_reward(scored.score)) is not None:
-                kept.append([replace(sequence, reward=reward) for sequence in sequences])
+                kept.append(
+                    [replace(sequence, reward=reward, scores=scored.score.parts) for sequence in sequences]
+                )
             else:
                 detail = scored.score.detail
         if len(kept) < min(2, len(generations)):
@@ -121,12 +123,13 @@ class Sampler:
         text = self.rollout.prompt_text(prompt, generations[0].prompt)
         return Group(prompt.id, epoch, text, [sequence for sequences in kept for sequence in sequences])
 
-    async def evaluate(self, prompts: dict[int, Prompt]) -> list[EvalGroup]:
-        """Sample and score `eval.samples` responses to each held-out prompt.
+    async def evaluate(self, prompts: dict[int, Prompt], name: str | None = None) -> list[EvalGroup]:
+        """Sample and score `eval.samples` responses to each prompt of the held-out set of this name.
 
         `prompts` is keyed by row number. The seeds follow from that, and not from which worker has the row.
         """
-        config, samples, rollout = self._config, self._config.eval.samples, self._held_out_rollout
+        config, rollout = self._config.for_set(name), self._held_out_rollout
+        samples = config.eval.samples
         temperature = config.eval.temperature
         if temperature is None:
             temperature = config.rollout.temperature if samples > 1 else 0.0

@@ -2,6 +2,7 @@
 
 import filecmp
 import itertools
+import json
 import os
 import re
 import shutil
@@ -26,7 +27,9 @@ from megarl.weights.inventory import Inventory
 from megarl.weights.plan import buckets, split
 from megarl.weights.stored import StoredWeights
 
-_WEIGHT_FILE = re.compile(r"(adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+RECORD = "export.json"
+# The files that belong to one export, and go with it.
+_WEIGHT_FILE = re.compile(r"(adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|export\.json")
 
 
 def export_model(
@@ -37,10 +40,12 @@ def export_model(
     group: dist.ProcessGroup,
     *,
     bucket_bytes: int = 256 << 20,
+    record: Mapping[str, float] | None = None,
 ) -> None:
     """Write the ranks' shards to `dest` as a model that transformers loads. Collective.
 
-    The folder `source` gives the config, the tokenizer and any tensors that are not trained.
+    The folder `source` gives the config, the tokenizer and any tensors that are not trained. A `record`,
+    such as the step, is written into the model's folder.
     """
     ranks = Peers(group)
     inventory = Inventory.collect(ranks, architecture, shards)
@@ -49,6 +54,8 @@ def export_model(
     carries = architecture.mtp_layers or architecture.carried
     stored = StoredWeights(source, architecture) if carries else None
     FolderWriter(ranks, inventory, bucket_bytes, untrained=stored).write(source, draft, shards, durable=True)
+    if record:
+        write_on_rank0(ranks, dest, lambda: write_atomically(draft / RECORD, json.dumps(record).encode()))
     write_on_rank0(ranks, dest, lambda: replace_folder(dest, draft))
 
 

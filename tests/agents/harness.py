@@ -155,7 +155,7 @@ class Stage:
 async def staged(model, *, servers=None, replies=(), agent_config=None, **sections):
     """Without `servers`, they are scripted. `sections` are merged into the config."""
     defaults = {
-        "run": {"dir": "unused", "device": "cpu"},
+        "run": {"dir": str(model.with_name(f"{model.name}-run")), "device": "cpu"},
         "model": {"path": str(model)},
         "data": {"train": "unused"},
         "reward": {"function": None},

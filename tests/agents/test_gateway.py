@@ -41,7 +41,7 @@ MISTAKES = [
     (HI | {"n": 2}, 400, "n"),
     (HI | {"max_tokens": 0}, 400, "max_tokens"),
     (HI | {"tool_choice": "required"}, 400, "tool_choice"),
-    (HI | {"response_format": {"type": "json_object"}}, 400, "response_format"),
+    (HI | {"response_format": {"type": "regex"}}, 400, "response_format.type"),
     (HI | {"tools": [{"type": "function"}]}, 400, "tools.0.function"),
     ({"messages": [user("z" * (1 << 20))]}, 413, None),
 ]

@@ -93,7 +93,8 @@ def test_lora_sends_only_its_targets_and_peft_loads_what_hf_has(job, moe_model):
 @pytest.mark.slow
 def test_in_bfloat16_the_gap_does_not_grow_as_lora_trains(tmp_path, moe_model):
     """The updates are so small that merging rounds much of them away, on both sides alike."""
-    sections = {"model": {"dtype": "bfloat16"}, "lora": {"rank": 4}, "run": {"steps": 30}}
-    gaps = [line["train/logprob_gap_mean"] for line in train(write_job(tmp_path, moe_model, **sections))]
+    sections = {"lora": {"rank": 4}, "run": {"steps": 30}}
+    lines = train(write_job(tmp_path, moe_model, **sections), "model.dtype=bfloat16")
+    gaps = [line["train/logprob_gap_mean"] for line in lines]
     print(f"mean gap {sum(gaps[:10]) / 10:.2e} at first, {sum(gaps[-10:]) / 10:.2e} at last")
     assert sum(gaps[-10:]) < 1.3 * sum(gaps[:10])

@@ -176,7 +176,7 @@ def test_a_recipe_syncs_half_the_bytes(tmp_path, name):
         ("qwen3-30b-a3b", "sync.transport=disk", "disk cannot carry FP8; use sharded"),
         ("qwen3-30b-a3b", "sync.transport=broadcast", "broadcast cannot carry FP8"),
         ("glm-4.5-air", "rollout.servers.ep=1", "176 wide, which is no multiple of 32; raise its ep"),
-        ("gpt-oss-20b", "run.seed=0", "ClampedExperts in FP8"),
+        ("gpt-oss-20b", "run.seed=0", "2880 wide, which is no multiple of 128"),
         ("nemotron-3-nano", "run.seed=0", "Mamba in FP8"),
     ],
 )

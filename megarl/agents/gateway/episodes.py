@@ -30,10 +30,12 @@ class Episode:
     requests: int = 0
     size: int = 0  # tokens in all its sequences
     pending: set[asyncio.Task[Reply]] = field(default_factory=set)  # turns that are being generated
-    # The sampled text of each reply that has tool calls, by the `fingerprint` of its message.
+    # The sampled text of each reply whose message is not just that text, by the message's `fingerprint`.
     calls: dict[Hashable, str] = field(default_factory=dict)
     fault: Exception | None = None  # an error of megarl or the servers, not of the agent; it ends the run
 
+    stored: dict[str, list[Message]] = field(default_factory=dict)  # for `previous_response_id`
+    last_exchange: tuple[ChatRequest, Reply] | None = None
     conversations: list[list[Message]] = field(default_factory=list)  # the latest request's comes last
     tools: list[dict[str, Any]] = field(default_factory=list)
     sampled_tokens: int = 0
@@ -52,7 +54,7 @@ class Episode:
 
         The latest request replaces the conversations that it continues. The others stay, as forks.
         """
-        if number > self._last_number:
+        if number >= self._last_number:
             asked = [fingerprint(message) for message in request.messages]
             others = [c for c in self.conversations if list(map(fingerprint, c)) != asked[: len(c)]]
             self.last, self._last_number = generation, number

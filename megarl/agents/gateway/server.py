@@ -4,21 +4,29 @@ import asyncio
 import contextlib
 import json
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 
 from aiohttp import web
 
+from megarl.agents.gateway.apis.anthropic import MessagesExchange
+from megarl.agents.gateway.apis.chat import ChatExchange
+from megarl.agents.gateway.apis.responses import ResponsesExchange
 from megarl.agents.gateway.episodes import Episode, EpisodeStore
-from megarl.agents.gateway.protocol import ApiError, ChatRequest, Envelope, Reply, read_request
+from megarl.agents.gateway.protocol import ApiError, Event, Exchange, Reply
 from megarl.agents.gateway.turns import Turns
 from megarl.config.agent import GatewayConfig
 from megarl.errors import MegarlError
 
 _BACKLOG = 4096  # a step's episodes all connect at once
+_APIS: dict[str, type[Exchange]] = {
+    "/v1/chat/completions": ChatExchange,
+    "/v1/responses": ResponsesExchange,
+    "/v1/messages": MessagesExchange,
+}
 
 
 class Gateway:
-    """Serves `POST /v1/chat/completions` and `GET /v1/models` to the agents of one rollout worker."""
+    """Serves the three APIs, and `GET /v1/models`, to the agents of one rollout worker."""
 
     def __init__(self, config: GatewayConfig, model: str, store: EpisodeStore, turns: Turns) -> None:
         self._config, self._model, self._store, self._turns = config, model, store, turns
@@ -26,7 +34,7 @@ class Gateway:
     async def start(self) -> str:
         """Listen on a free port, and return the base URL for OpenAI's clients."""
         app = web.Application(client_max_size=self._config.max_request_mb << 20, middlewares=[_errors])
-        app.add_routes([web.get("/v1/models", self._models), web.post("/v1/chat/completions", self._chat)])
+        app.add_routes([web.get("/v1/models", self._models), *(web.post(path, self._chat) for path in _APIS)])
         try:
             listener = socket.create_server((host := self._config.host, 0), backlog=_BACKLOG)
         except OSError as error:
@@ -40,8 +48,9 @@ class Gateway:
         await self._runner.cleanup()
 
     def _episode(self, http: web.Request) -> Episode:
-        """The running episode whose key is the request's bearer token. Raises a 401 if there is none."""
-        episode = self._store.find(http.headers.get("Authorization", "").partition(" ")[2].strip())
+        """The running episode whose key the request has, in either header. Raises a 401 if there is none."""
+        bearer = http.headers.get("Authorization", "").partition(" ")[2].strip()
+        episode = self._store.find(bearer) or self._store.find(http.headers.get("x-api-key", "").strip())
         if episode is None:
             raise ApiError(401, "invalid_api_key", "the API key is not that of an episode that is under way")
         return episode
@@ -52,45 +61,51 @@ class Gateway:
         return web.json_response({"object": "list", "data": [model]})
 
     async def _chat(self, http: web.Request) -> web.StreamResponse:
-        self._episode(http)  # Check the key before reading the body.
+        stored = self._episode(http).stored  # Check the key before reading the body.
         if (http.content_length or 0) > http.client_max_size:
             raise web.HTTPRequestEntityTooLarge(http.client_max_size, http.content_length or 0)
-        request, texts = read_request(await http.read()), asyncio.Queue[str | None]()
+        exchange, texts = (
+            _APIS[http.path](await http.read(), self._model, stored),
+            asyncio.Queue[str | None](),
+        )
         # A streamed turn puts "" on the queue once it is accepted, and then its text. None marks the end.
-        turn = self._turns.start(self._episode(http), request, texts.put_nowait)
+        turn = self._turns.start(self._episode(http), exchange.request, texts.put_nowait)
         turn.add_done_callback(lambda _: texts.put_nowait(None))
         if await texts.get() is None:  # it is not streamed, or was refused
-            return web.json_response(Envelope(self._model).whole(_outcome(turn)))
+            return web.json_response(exchange.whole(_outcome(turn)))
         response = web.StreamResponse(
             headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
         )
         with contextlib.suppress(ConnectionError):
             await response.prepare(http)
-            await self._stream(response, request, texts, turn)
+            await _stream(response, exchange, texts, turn)
         return response
 
-    async def _stream(
-        self,
-        response: web.StreamResponse,
-        request: ChatRequest,
-        texts: asyncio.Queue[str | None],
-        turn: asyncio.Task[Reply],
-    ) -> None:
-        """Send the turn's text as server-sent events while it comes, and `[DONE]` once the turn is stored."""
 
-        async def send(*events: object) -> None:
-            await response.write("".join(f"data: {json.dumps(event)}\n\n" for event in events).encode())
+async def _stream(
+    response: web.StreamResponse,
+    exchange: Exchange,
+    texts: asyncio.Queue[str | None],
+    turn: asyncio.Task[Reply],
+) -> None:
+    """Send the turn as server-sent events. The last comes once the turn is stored."""
 
-        envelope, sent = Envelope(self._model), 0
-        await send(envelope.chunk({"role": "assistant", "content": ""}))
-        while (text := await texts.get()) is not None:
-            await send(envelope.chunk({"content": text}))
-            sent += len(text)
-        try:
-            await send(*envelope.last_chunks(_outcome(turn), sent, request.stream_usage))
-            await response.write(b"data: [DONE]\n\n")
-        except ApiError as error:
-            await send(error.body())
+    async def send(events: Iterable[Event]) -> None:
+        await response.write("".join(map(_framed, events)).encode())
+
+    await send(exchange.first_events())
+    while (text := await texts.get()) is not None:
+        await send(exchange.text_events(text))
+    try:
+        await send(exchange.last_events(_outcome(turn)))
+    except ApiError as error:
+        await send([exchange.error_event(error)])
+
+
+def _framed(event: Event) -> str:
+    if isinstance(event, str):
+        return f"data: {event}\n\n"
+    return (f"event: {event['type']}\n" if "type" in event else "") + f"data: {json.dumps(event)}\n\n"
 
 
 def _outcome(turn: asyncio.Task[Reply]) -> Reply:
@@ -106,7 +121,7 @@ def _outcome(turn: asyncio.Task[Reply]) -> Reply:
 async def _errors(
     request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
 ) -> web.StreamResponse:
-    """Answer each refused request with an error in OpenAI's format."""
+    """Answer each refused request with an error in its API's format."""
     try:
         return await handler(request)
     except ApiError as error:
@@ -115,7 +130,10 @@ async def _errors(
         limit = f"{request.client_max_size >> 20} MiB (agent.gateway.max_request_mb)"
         refusal = ApiError(413, "request_too_large", f"the request is larger than {limit}")
     except web.HTTPClientError as error:
-        routes = "the gateway has only POST /v1/chat/completions and GET /v1/models"
+        routes = f"the gateway has only GET /v1/models, and POST {', '.join(_APIS)}"
         refusal = ApiError(error.status, "unknown_url", routes)
-    # OpenAI's clients would otherwise try a 500 again.
-    return web.json_response(refusal.body(), status=refusal.status, headers={"x-should-retry": "false"})
+    api = MessagesExchange if request.path.startswith("/v1/messages") else ChatExchange
+    # The clients would otherwise try a 500 again.
+    return web.json_response(
+        api.error_body(refusal), status=refusal.status, headers={"x-should-retry": "false"}
+    )

@@ -68,10 +68,10 @@ class TokenReader:
         self.pieces: list[TextPiece] = []  # unlike `text`, these include the stop token or stop string
         self.tokens = 0  # read so far
         self.stopped = False
+        self.stop_string: str | None = None  # the one that it stopped at
         self._codec, self._stop, self._show_special = codec, stop, show_special
-        self._undecided = (
-            max(map(len, stop), default=1) - 1
-        )  # so many last characters may begin a stop string
+        # So many last characters may begin a stop string.
+        self._undecided = max(map(len, stop), default=1) - 1
         self._stream = DecodeStream(prompt[-_CONTEXT_TOKENS:], skip_special_tokens=False)
         self._pending: list[int] = []  # tokens that make no whole character yet
         self._placed = 0  # tokens in `pieces`
@@ -117,8 +117,9 @@ class TokenReader:
         self._place(text)
         start = max(len(self.text) - self._undecided, 0)
         self.text += text
-        if found := [at for stop in self._stop if (at := self.text.find(stop, start)) >= 0]:
-            self.text, self.stopped = self.text[: min(found)], True
+        if found := [(at, stop) for stop in self._stop if (at := self.text.find(stop, start)) >= 0]:
+            end, self.stop_string = min(found)
+            self.text, self.stopped = self.text[:end], True
 
     def _place(self, text: str) -> None:
         """Record a piece: this text, and the tokens that have been read since the last piece."""

@@ -3,10 +3,12 @@
 import functools
 import json
 import logging
+import re
 import secrets
 from collections.abc import Hashable
 from typing import Any
 
+from megarl.agents.gateway.protocol import Reasoning
 from megarl.cpu.sglang import hide_native_packages
 from megarl.data.chat_template import EXAMPLE_ARGUMENTS, EXAMPLE_TOOL
 from megarl.data.messages import Message, parse_json_text
@@ -31,7 +33,7 @@ class ToolParser:
     def __init__(
         self, name: str | None, tokenizer: Tokenizer, device: str, replies: ReplyFormat | None = None
     ) -> None:
-        self._replies = replies or ReplyFormat()
+        self.replies = replies or ReplyFormat()
         self._given, self._tokenizer, self._device = name, tokenizer.pretrained, device
         self._template = tokenizer.template
 
@@ -51,9 +53,7 @@ class ToolParser:
 
         template = self._tokenizer.get_chat_template(tools=[{}]) if self._tokenizer.chat_template else ""
         forced, toggle = detect_reasoning_pattern(template)
-        guess = self._replies.tool_parser or detect_tool_call_parser(
-            template, self._tokenizer, toggle, forced
-        )
+        guess = self.replies.tool_parser or detect_tool_call_parser(template, self._tokenizer, toggle, forced)
         guess = guess or ("hermes" if "<tool_call>" in template else None)
         example = self._template.example_call()
         candidates = filter(None, [guess, "hermes", *parser_names()]) if example else ()
@@ -68,6 +68,12 @@ class ToolParser:
     def message(self, text: str, tools: list[dict[str, Any]]) -> Message:
         """Turn sampled text into an assistant message. If no call can be read, all of it is the content."""
         return self._parse(self.name, text, tools)
+
+    def reasoning(self, content: str) -> Reasoning:
+        """The part of a reply's content that comes before its answer. The prompt may have opened it."""
+        opening, closing = map(re.escape, self.replies.reasoning)
+        found = re.match(rf"(\s*{opening}|)(.*?)({closing}\s*)", content, re.DOTALL)
+        return Reasoning(*found.groups()) if found else Reasoning()
 
     def _reads_example(self, name: str, example: str) -> bool:
         logger = logging.getLogger("sglang")
@@ -95,7 +101,7 @@ class ToolParser:
             for tool in tools
         ]
         parser = FunctionCallParser(known, name, self._tokenizer)
-        opening, closing = self._replies.reasoning
+        opening, closing = self.replies.reasoning
         thought, end, answer = text.rpartition(closing)  # A call inside the reasoning does not count.
         try:
             content, found = parser.parse_non_stream(answer.partition(opening)[0])
@@ -133,6 +139,6 @@ def for_template(message: Message, sampled: dict[Hashable, str]) -> Message:
     A reply in which the policy called tools is replaced by its text from `sampled`. The template would write
     the calls' JSON anew, and the result would no longer match the sampled tokens.
     """
-    if "tool_calls" in message and (text := sampled.get(fingerprint(message))) is not None:
+    if (text := sampled.get(fingerprint(message))) is not None:
         return {"role": "assistant", "content": text}
     return message

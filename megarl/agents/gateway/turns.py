@@ -3,11 +3,13 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
+from megarl.agents.gateway import demands
 from megarl.agents.gateway.episodes import Episode
-from megarl.agents.gateway.protocol import ApiError, ChatRequest, Reply
+from megarl.agents.gateway.protocol import ApiError, ChatRequest, Reasoning, Reply
 from megarl.agents.gateway.text import Codec, TokenReader
 from megarl.agents.gateway.tools import ToolParser, fingerprint, for_template
 from megarl.agents.gateway.trie import Recalled
@@ -31,6 +33,7 @@ class _Context:
     text: str
     recalled: Recalled
     ids: list[int]
+    opening: str  # the start of the reply, if the gateway has written one; it ends the text
 
 
 class Turns:
@@ -67,19 +70,42 @@ class Turns:
             if isinstance(error, Exception) and not isinstance(error, ApiError):
                 episode.fault = episode.fault or error
 
-        task = asyncio.create_task(self._run_turn(episode, request, episode.requests, on_text))
+        task = asyncio.create_task(self._answer(episode, request, episode.requests, on_text))
         episode.pending.add(task)
         task.add_done_callback(done)
         return task
 
-    async def _run_turn(
+    async def _answer(
         self, episode: Episode, request: ChatRequest, number: int, on_text: Callable[[str], None]
     ) -> Reply:
-        """Tokenise, generate and store the episode's `number`-th request."""
+        """Answer the episode's `number`-th request: freely, and again from an opening if that will not do."""
         context = await asyncio.to_thread(self._context, episode, request)
+        reply = await self._run_turn(episode, request, context, number, on_text)
+        if not demands.is_met(request, reply) and (
+            opening := demands.opening(request, context.text, self._tokenizer.template, self._parser.replies)
+        ):
+            context = await asyncio.to_thread(self._context, episode, request, opening)
+            reply = await self._run_turn(episode, replace(request, stream=False), context, number, on_text)
+        episode.last_exchange = request, reply
+        return reply
+
+    async def _run_turn(
+        self,
+        episode: Episode,
+        request: ChatRequest,
+        context: _Context,
+        number: int,
+        on_text: Callable[[str], None],
+    ) -> Reply:
+        """Generate and store one turn."""
         max_tokens = self._admit(episode, request, context)
         parent = context.recalled.parent
-        seed = int(np.random.SeedSequence([episode.seed, number]).generate_state(1)[0] >> 1)
+        seed = int(
+            np.random.SeedSequence([episode.seed, number, *([1] if context.opening else [])]).generate_state(
+                1
+            )[0]
+            >> 1
+        )
         generation = Generation(context.ids, seed, known_rows=parent.end - 1 if parent else 0)
         reader = TokenReader(self._codec, context.ids, request.stop, show_special=request.may_call)
         # Reserve room for the longest reply, so that parallel requests cannot exceed `agent.max_tokens`.
@@ -88,25 +114,31 @@ class Turns:
             await self._generate(episode, request, generation, reader, max_tokens, on_text)
         finally:
             episode.size -= max_tokens - reader.tokens
-        message = {"role": "assistant", "content": reader.text}
+        text = context.opening + reader.text
+        message = {"role": "assistant", "content": text}
         if request.may_call:
-            message = await asyncio.to_thread(self._parser.message, reader.text, request.tools)
+            message = await asyncio.to_thread(self._parser.message, text, request.tools)
 
         # Nothing is awaited from here on, so a turn is stored whole or not at all.
-        reply = Reply(message, "stop" if generation.stopped else "length", len(context.ids), reader.tokens)
+        ending: Literal["stop", "length"] = "stop" if generation.stopped else "length"
+        reasoning = self._parser.reasoning(message["content"] or "")
+        reply = Reply(message, ending, len(context.ids), reader.tokens, reasoning, reader.stop_string)
         if "tool_calls" in message:
             reply = replace(reply, finish_reason="tool_calls")
-            episode.calls[fingerprint(message)] = reader.text
+        elif request.wants_json:  # a client parses all of the content
+            reply = replace(reply, message=message | {"content": reply.answer}, reasoning=Reasoning())
+        if reply.message != {"role": "assistant", "content": text}:
+            episode.calls[fingerprint(reply.message)] = text
         if episode.trie:
             episode.trie.add(context.recalled, context.text, generation, reader.pieces)
         episode.note(number, request, reply, generation)
         return reply
 
-    def _context(self, episode: Episode, request: ChatRequest) -> _Context:
+    def _context(self, episode: Episode, request: ChatRequest, opening: str = "") -> _Context:
         """Apply the chat template, and tokenise the part of the text that the trie has no ids for."""
         messages = [for_template(message, episode.calls) for message in request.messages]
         try:
-            text = self._tokenizer.template.render(messages, request.tools)
+            text = self._tokenizer.template.render(messages, request.tools) + opening
         except UnusableMessage as error:
             raise ApiError(400, "invalid_value", str(error), "messages") from None
         recalled = episode.trie.recall(text, self._codec.splits_added_token) if episode.trie else Recalled()
@@ -116,7 +148,7 @@ class Turns:
         ids = known + self._codec.encode(new_text, continues=bool(known))
         if not ids:
             raise ApiError(400, "invalid_value", "the messages make no tokens", "messages")
-        return _Context(text, recalled, ids)
+        return _Context(text, recalled, ids, opening)
 
     def _admit(self, episode: Episode, request: ChatRequest, context: _Context) -> int:
         """Count the prompt against the episode's limits, and return the most tokens that the reply may have.
@@ -148,9 +180,7 @@ class Turns:
         on_text: Callable[[str], None],
     ) -> None:
         """Sample the reply into `generation` and `reader`, and drop any tokens past a stop string."""
-        # With tools the content is sent at the end, since any text may yet become part of a tool call.
-        streams_text = request.stream and not request.may_call
-        streamed = 0  # characters
+        streams_text, streamed = request.streams_text, 0  # characters
         if request.stream:
             on_text("")
         while not reader.stopped and not generation.stopped and reader.tokens < max_tokens:

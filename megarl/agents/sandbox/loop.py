@@ -40,6 +40,17 @@ def column_of(argument: str) -> str | None:
     return match[1] if match else None
 
 
+def client_variables(base_url: str, key: str, model: str) -> dict[str, str]:
+    """The environment in which OpenAI's and Anthropic's clients find the gateway by themselves."""
+    urls = {"OPENAI": base_url, "ANTHROPIC": base_url.removesuffix("/v1")}
+    settings = {
+        f"{maker}_{name}": value
+        for maker, url in urls.items()
+        for name, value in (("BASE_URL", url), ("API_KEY", key), ("MODEL", model))
+    }
+    return settings | {"OPENAI_AGENTS_DISABLE_TRACING": "1"}  # or that SDK would upload each episode
+
+
 class SandboxLoop:
     """Runs `agent.sandbox.command`, in a new sandbox for each episode."""
 
@@ -79,7 +90,7 @@ class SandboxLoop:
         try:
             async with access() as episode:
                 key = episode.key
-                variables = {"OPENAI_BASE_URL": base_url, "OPENAI_API_KEY": key, "OPENAI_MODEL": self._model}
+                variables = client_variables(base_url, key, self._model)
                 command = self._command(self._config.command, prompt.row, row, variables)
                 ended = await _as_infrastructure("the agent's command", self._provider.run(name, command))
         except TimeoutError:

@@ -98,19 +98,26 @@ def job_state(job: str) -> Literal["active", "done", "failed"]:
 
 
 def python_command(slurm: SlurmConfig, python: str, folders: list[Path], *, gpus: bool) -> list[str]:
-    """The command that starts Python in a job: `python`, or the container's with `folders` mounted."""
+    """The arguments with which `srun` starts `python`, or the container's with `folders` mounted."""
     container = slurm.container
     if container.image is None:
-        return [python]
+        return [*slurm.srun_options, python]
     for folder in folders:
         if set(str(folder)) & set(",:"):
             raise MegarlError(
                 f"{container.program} cannot mount {folder}, as its name has a comma or a colon"
             )
+    mounts = dict.fromkeys([*map(str, folders), *container.binds])
     # Packages in the user's home would shadow the image's.
+    if container.program == "enroot":
+        pairs = ",".join(mount if ":" in mount else f"{mount}:{mount}" for mount in mounts)
+        pyxis = [f"--container-image={container.image}", f"--container-mounts={pairs}"]
+        pyxis += [f"--container-workdir={Path.cwd()}", "--no-container-mount-home", *container.options]
+        return [*slurm.srun_options, *pyxis, "env", "PYTHONNOUSERSITE=1", container.python]
     options = ["--no-home", "--env", "PYTHONNOUSERSITE=1"]
     if gpus:
         options.append("--nv")
-    for bind in dict.fromkeys([*map(str, folders), *container.binds]):
+    for bind in mounts:
         options += ["--bind", bind]
-    return [container.program, "exec", *options, *container.options, container.image, container.python]
+    command = [container.program, "exec", *options, *container.options, container.image, container.python]
+    return [*slurm.srun_options, *command]

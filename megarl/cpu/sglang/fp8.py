@@ -29,7 +29,8 @@ def stand_in() -> None:
     fp8.Fp8Config.get_supported_act_dtypes = lambda _: [torch.bfloat16, torch.float16, torch.float32]
     # A GPU's loaders: shares are not padded, and latent attention's two matrices are dequantised by block.
     fp8._is_cpu = linears._is_cpu = parameter._is_cpu = layer._is_cpu = False
-    model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, *_, **__: config
+    pad = model_runner.adjust_config_with_unaligned_cpu_tp
+    model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, load, *_, **__: pad(config, load, 1)
     latent._is_cuda, dequantise = True, latent.block_quant_dequant
     dtype = getattr(torch, os.environ["MEGARL_SERVER_DTYPE"])
     latent.block_quant_dequant = lambda *args: dequantise(*args[:3], dtype)

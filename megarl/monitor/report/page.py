@@ -10,6 +10,7 @@ import jinja2
 from megarl.errors import MegarlError, printable
 from megarl.monitor.report import charts
 from megarl.monitor.report.runs import Run, read_runs
+from megarl.rundir.configs import flat_settings
 from megarl.storage.atomic import write_atomically
 
 
@@ -25,6 +26,13 @@ _TRAINING = (
     _Panel("Staleness: mean, and max dashed", ("rollout/staleness_mean", "rollout/staleness_max")),
     _Panel("Gradient norm", ("train/grad_norm",), True),
     _Panel("Response tokens", ("rollout/response_tokens",)),
+    _Panel("Share of responses that were cut off", ("rollout/truncated",)),
+    _Panel("Learning rate", ("train/lr",)),
+    _Panel("Share of tokens clipped", ("train/clip_fraction",)),
+    _Panel("KL to the reference", ("train/reference_kl",)),
+    _Panel("KL from the rollout to the learner", ("train/rollout_kl",), True),
+    _Panel("KL to the teacher", ("train/teacher_kl",)),
+    _Panel("Loss, and held-out loss dashed", ("train/loss", "eval/loss")),
     _Panel("Share of groups whose rewards differ", ("rollout/signal",)),
     _Panel("Busiest expert, over an even share", ("train/expert_load_max",)),
 )
@@ -39,6 +47,7 @@ def write_report(paths: Sequence[Path], out: Path) -> None:
     drawn = [(panel.title, charts.curves(runs, panel.keys, log=panel.log)) for panel in _panels(runs)]
     page = environment.from_string(Path(__file__).with_name("page.html").read_text()).render(
         curves=[(title, svg) for title, svg in drawn if svg],
+        differences=_differences(runs),
         runs=[_details(run, number) for number, run in enumerate(runs)],
     )
     try:
@@ -52,9 +61,16 @@ def _panels(runs: Sequence[Run]) -> list[_Panel]:
     """Choose the charts: the usual ones, and one for each held-out set and kind of failure that occurs."""
     nonzero = sorted({key for run in runs for line in run.lines for key, value in line.items() if value})
     panels = [_Panel("Training reward", ("rollout/reward",)), _Panel("Held-out reward", ("eval/reward",))]
+    if "rollout/dropped" in nonzero:
+        panels.append(_Panel("Training reward before filtering", ("rollout/unfiltered_reward",)))
+    for part in sorted({key.partition("/score/")[2] for key in nonzero} - {""}):
+        keys = f"rollout/score/{part}", f"eval/score/{part}"
+        panels.append(_Panel(f"Score {part}: training, and held-out dashed", keys))
+    sources = [key for key in nonzero if key.startswith("rollout/source/")]
+    panels += [_Panel(f"Training reward: {key.split('/')[2]}", (key,)) for key in sources if len(sources) > 1]
     for key in nonzero:
         name = key.removeprefix("eval/")
-        if name != key and name.endswith("/reward"):
+        if name != key and name.endswith("/reward") and "/score/" not in key:
             panels.append(_Panel(f"Held-out reward: {name.removesuffix('/reward')}", (key,)))
     ks = [int(key.removeprefix("eval/pass@")) for key in nonzero if key.startswith("eval/pass@")]
     if ks and max(ks) > 1:
@@ -88,6 +104,14 @@ def _details(run: Run, number: int) -> dict[str, Any]:
         "snapshots": run.snapshots,
         "config": run.config,
     }
+
+
+def _differences(runs: Sequence[Run]) -> dict[str, list[str]]:
+    """The keys in which the runs' configs differ, with each run's value."""
+    settings = [flat_settings(run.config) for run in runs]
+    keys = dict.fromkeys(key for each in settings for key in each if key != "run.dir")
+    rows = {key: [each.get(key, "unset") for each in settings] for key in keys}
+    return {key: values for key, values in rows.items() if len(set(values)) > 1}
 
 
 def _change(run: Run, key: str) -> str:
