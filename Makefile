@@ -11,7 +11,7 @@ GPU_TESTS := tests/kernels tests/weights/test_wire.py $(wildcard tests/*/test_gp
 
 setup: $(READY)
 
-$(READY): requirements.txt pyproject.toml tools/setup.sh
+$(READY): requirements.txt tests/agents/frameworks/requirements.txt pyproject.toml tools/setup.sh
 	@tools/setup.sh
 	@touch $@
 

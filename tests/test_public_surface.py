@@ -42,6 +42,9 @@ def strings():
 def test_every_documented_metric_is_spelt_in_the_source(strings):
     """A name is written whole, or built as in f"train/{name}", f"reward_{status}" and f"{phase}_seconds"."""
     for metric in documented_metrics():
+        if "NAME" in metric:
+            assert metric.partition("NAME")[0].partition("/")[2] in " ".join(strings), metric
+            continue
         name = metric.partition("/")[2]
         stem = re.sub(r"^reward_|(?<=pass@)\d+$|_seconds$", "", name)
         assert {metric, name, stem} & strings, metric

@@ -30,3 +30,7 @@ echo "Installing into .venv (about 6 GB, once)"
 # For the test of background saves. The wheel asks for glibc 2.39, but its checkpoint writer is plain Python.
 .venv/bin/uv pip install --quiet --python .venv/bin/python --compile-bytecode --no-deps \
     --target .venv/background --python-platform x86_64-manylinux_2_39 nvidia-resiliency-ext==0.7.1
+# Agent libraries, for the gateway's tests. They cannot share an environment with SGLang.
+.venv/bin/uv venv --quiet --allow-existing --python .venv/bin/python .venv/frameworks
+.venv/bin/uv pip install --quiet --python .venv/frameworks/bin/python --compile-bytecode \
+    -r tests/agents/frameworks/requirements.txt

@@ -1,7 +1,7 @@
 """slime's and verl's usual settings, and what megarl calls them. docs/migrating.md lists the same."""
 
 # For each of our keys: slime's flags, and the ends of verl's keys.
-_EQUIVALENTS = {
+EQUIVALENTS = {
     "model.path": ("hf_checkpoint", "actor_rollout_ref.model.path"),
     "run.dir": ("save", "default_local_dir"),
     "run.steps": ("num_rollout", "total_training_steps"),
@@ -54,7 +54,7 @@ def our_key_for(key: str) -> str | None:
     dotted = "." + key.replace("-", "_").lstrip("_")
     matches = [
         (len(theirs), ours)
-        for ours, names in _EQUIVALENTS.items()
+        for ours, names in EQUIVALENTS.items()
         for theirs in " ".join(names).split()
         if dotted.endswith(f".{theirs}")
     ]

@@ -31,11 +31,10 @@ class Exports:
 
     def offer(self, step: int, metrics: Metrics) -> None:
         """Export the present weights as the best, if these metrics of theirs say so."""
-        if (
-            self._config.best
-            and self._sign * (value := self._ranks.broadcast(metrics.get(self._metric, math.nan)))
-            > self._to_beat
-        ):
+        if not self._config.best:
+            return
+        value = self._ranks.broadcast(metrics.get(self._metric, math.nan))
+        if self._sign * value > self._to_beat:
             self._write(self._best, {"step": step, self._metric: value})
             self._to_beat = self._sign * value
 

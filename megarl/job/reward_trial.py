@@ -28,8 +28,8 @@ class RewardTrial:
 def try_reward(config: RewardConfig, prompts: PromptDataset, tokenizer: Tokenizer) -> list[RewardTrial]:
     """Score rows from the start, middle and end. The label of `code` is no answer, so those are left out."""
     rows = dict.fromkeys(number * (len(prompts) - 1) // (_ROWS - 1) for number in range(_ROWS))
-    chosen = [prompts[row] for row in rows if choice_for(config, prompts[row].row).keys() - {"code"}]
-    chosen = [prompt for prompt in chosen if "code" not in choice_for(config, prompt.row)]
+    choices = {row: choice_for(config, prompts[row].row) for row in rows}
+    chosen = [prompts[row] for row, choice in choices.items() if choice and "code" not in choice]
     return asyncio.run(_try(config.model_copy(update={"processes": 1}), chosen, tokenizer)) if chosen else []
 
 

@@ -144,7 +144,7 @@ def _fp8_problems(config: Config, architecture: Architecture) -> Iterator[str]:
 def block_problems(servers: ServersConfig, architecture: Architecture) -> Iterator[str]:
     """Check the servers' settings against what the family and each of its blocks allow."""
     flags = server_settings(servers.args)
-    settings = flags | {"tp_size": servers.tp, "ep_size": servers.ep}
+    settings = flags | {"tp_size": servers.tp, "ep_size": servers.ep, "quantization": servers.quantization}
     for field, (value, why) in architecture.serving.requires.items():
         if settings.get(field, value) != value:
             key = _OWN_FIELDS.get(field) or f"rollout.servers.args.{field}"

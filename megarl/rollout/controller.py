@@ -154,10 +154,8 @@ class Controller:
         self._packing = self.collector.spawn(self._pack_next(layout)) if more else None
 
         if dump:
-            worker, labels = (
-                self._workers[taken.step % len(self._workers)],
-                [self._prompts[e.draw.row].label for e in entries],
-            )
+            worker = self._workers[taken.step % len(self._workers)]
+            labels = [self._prompts[entry.draw.row].label for entry in entries]
             self._dumps = [task for task in self._dumps if not task.done()]
             self._dumps.append(self.collector.spawn(worker.dump([e.payload for e in entries], labels, dump)))
         before, self._counts_at_batch = self._counts_at_batch, await self._counts()

@@ -61,9 +61,8 @@ def _went_past_a_checkpoint(folder: RunFolder) -> bool:
     saves = 2 if config.background else 1  # one in the background is surely whole only once the next is due
     seconds = sum(line.get("perf/step_seconds") or 0 for line in folder.metrics.read()[:-1])
     steps, period = config.every.steps, config.every.seconds
-    if (
-        steps and len([line for line in folder.metrics if line["step"]]) > saves * steps
-    ):  # a branch begins late
+    trained = sum(bool(line["step"]) for line in folder.metrics)  # a branch does not begin at step 1
+    if steps and trained > saves * steps:
         return True
     # A long step delays the first of two saves, so time proves nothing of those in the background.
     return bool(period and not config.background and seconds > period)

@@ -15,14 +15,14 @@ pytestmark = pytest.mark.engines
 SMALL = "run.steps=1 rollout.prompts_per_step=2 rollout.group_size=2 agent.sandbox.creates_per_second=5"
 
 
-def test_three_turn_episodes_train_on_exactly_what_was_sampled(tmp_path, chat_model):
+def test_three_turn_episodes_in_each_api_train_on_exactly_what_was_sampled(tmp_path, chat_model):
     adam = {"lr": 0.5, "eps": 1.0}
     job = write_job(
         tmp_path,
         chat_model,
         agent={"function": f"{Path(__file__).with_name('three_turns.py')}:run"},
         reward={"function": None},
-        rollout={"max_new_tokens": 12, "temperature": 0.7},
+        rollout={"max_new_tokens": 12, "temperature": 0.7, "prompts_per_step": 6},
         optimizer=adam,
     )
     metrics, steps = train(job), read_samples(tmp_path / "run")
@@ -40,8 +40,8 @@ def test_three_turn_episodes_train_on_exactly_what_was_sampled(tmp_path, chat_mo
             text = tokenizer.decode(turn)
             again = tokenizer.encode(text, add_special_tokens=False)
             if again != turn and tokenizer.decode(again) == text and max(turn) < len(tokenizer):
-                split_otherwise.add(sample["prompt_id"] % 2)
-    assert split_otherwise == {0, 1}
+                split_otherwise.add(sample["prompt_id"] % 6)
+    assert split_otherwise == set(range(6))  # in each API, streamed and not
 
     expected, _ = oracle.train(chat_model, steps, temperature=0.7, entropy_coef=0, clip_grad=1.0, **adam)
     moved = oracle.difference(expected, oracle.load(chat_model))

@@ -1,6 +1,7 @@
 """What the batch script asks Slurm for, and what it does with a run that will not stop."""
 
 import os
+import re
 import shlex
 import signal
 
@@ -50,6 +51,15 @@ def test_a_container_sees_the_hubs_cache(tmp_path, moe_model, monkeypatch):
     assert bind not in script(tmp_path, moe_model, slurm=slurm)  # Apptainer refuses a missing folder
     hub.mkdir()
     assert bind in script(tmp_path, moe_model, slurm=slurm)
+
+
+def test_enroot_goes_through_the_options_that_pyxis_adds_to_srun(tmp_path, moe_model):
+    container = {"program": "enroot", "image": "my image.sqsh", "binds": ["/data"]}
+    text = script(tmp_path, moe_model, slurm={"container": container, "srun_options": ["--mpi=none"]})
+    [mounts] = re.findall(r"--container-mounts=(\S+)", text)
+    assert {"/data:/data", f"{tmp_path}/run:{tmp_path}/run"} <= set(mounts.split(","))
+    assert "--mpi=none '--container-image=my image.sqsh'" in text
+    assert "enroot exec" not in text
 
 
 def test_a_run_that_is_late_to_stop_is_requeued_while_it_makes_progress(tmp_path, moe_model):

@@ -108,3 +108,19 @@ def test_a_recipe_learns_on_the_transformer_engine_back_end(tmp_path, name):
     assert rewards[0] < 0.2
     assert rewards[-1] >= 0.9
     assert ("routes replayed" in command.output) == (name == "tiny")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_the_tiny_task_learns_on_a_qwen3_5_moe(tmp_path):
+    sizes = {"vocab_size": 13, "num_hidden_layers": 2, "initializer_range": 0.02, "hidden_size": 64}
+    model = make_model(
+        "qwen3_5_moe", tmp_path / "model", **sizes, layer_types=["linear_attention", "full_attention"]
+    )
+    with Command(
+        [MEGARL, "train", "tiny", f"model.path={model}", "parallel.ep=1"], tmp_path / "out.txt"
+    ) as command:
+        command.succeed()
+    print(rewards := held_out(tmp_path / "runs/tiny"))
+    assert rewards[0] < 0.2
+    assert rewards[-1] >= 0.9

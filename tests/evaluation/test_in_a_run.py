@@ -79,7 +79,8 @@ def test_the_run_logs_the_manuals_metrics_and_no_others(finished):
     logged = {name for line in read_lines(run / "metrics.jsonl") for name in line if name.count("/") == 1}
     switched_off = {"train/loss_scale", "train/reference_kl", "train/importance_clip_fraction"}
     switched_off |= {"train/aux_loss", "perf/mfu", "eval/pass@2", "eval/pass@4"}
-    assert logged == set(documented_metrics()) - switched_off
+    switched_off |= {"train/teacher_kl", "eval/loss", "perf/turn_seconds"}
+    assert logged == {name for name in documented_metrics() if "NAME" not in name} - switched_off
 
 
 def test_each_evaluation_is_of_one_version_and_draws_no_training_prompt(finished):

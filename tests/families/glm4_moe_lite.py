@@ -6,6 +6,7 @@ TINY = MLPS | LATENT | {"n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-6}
 
 FAMILY = SigmoidRouted(
     name="glm4_moe_lite",
+    reply="hm</think><tool_call>look_up<arg_key>word</arg_key><arg_value>tide</arg_value></tool_call>",
     tiny=TINY,
     routed=True,
     refused=(("mlp_layer_types", ["sparse", "dense", "sparse", "sparse"]), ("rope_interleave", False)),

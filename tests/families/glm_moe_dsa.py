@@ -9,6 +9,7 @@ class Reusing(SigmoidRouted):
 
 FAMILY = Reusing(
     name="glm_moe_dsa",
+    reply="hm</think><tool_call>look_up<arg_key>word</arg_key><arg_value>tide</arg_value></tool_call>",
     tiny=SPARSE | {"index_topk_freq": 2, "index_skip_topk_offset": 1},  # layers 1 and 3 have no indexer
     quick=True,
     routed=True,

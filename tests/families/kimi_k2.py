@@ -26,6 +26,8 @@ class Kimi(SigmoidRouted):
 
 FAMILY = Kimi(
     name="kimi_k2",
+    reply="<think>hm</think><|tool_calls_section_begin|><|tool_call_begin|>functions.look_up:0"
+    '<|tool_call_argument_begin|>{"word": "tide"}<|tool_call_end|><|tool_calls_section_end|>',
     tiny=MLPS | LATENT | {"n_group": 1, "topk_group": 1},
     routed=True,
     refused=(("scoring_func", "softmax"),),

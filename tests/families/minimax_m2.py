@@ -2,6 +2,8 @@ from tests.support.family import Recipe, SigmoidRouted, Sync
 
 FAMILY = SigmoidRouted(
     name="minimax_m2",
+    reply='hm</think>\n\n<minimax:tool_call>\n<invoke name="look_up">\n'
+    '<parameter name="word">tide</parameter>\n</invoke>\n</minimax:tool_call>',
     tiny={
         "head_dim": 16,
         "rotary_dim": 8,

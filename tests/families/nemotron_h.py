@@ -32,6 +32,8 @@ class Nemotron(SigmoidRouted):
 
 FAMILY = Nemotron(
     name="nemotron_h",
+    reply="hm</think>\n\n<tool_call>\n<function=look_up>\n"
+    "<parameter=word>\ntide\n</parameter>\n</function>\n</tool_call>",
     tiny={
         "head_dim": 16,
         "mamba_num_heads": 8,

@@ -42,6 +42,15 @@ def test_a_step_is_one_line(monitor, shown):
     assert shown.getvalue().count("\n") == 1
 
 
+def test_the_line_has_the_shares_of_episodes_that_were_penalised_or_left_out(monitor, shown):
+    step(
+        monitor,
+        2,
+        **{"rollout/reward_penalised": 0.25, "rollout/reward_error": 0.5, "rollout/reward_nan": 0.1},
+    )
+    assert "penalised 25%  failed 60%" in shown.getvalue()
+
+
 def test_a_models_text_stays_text(monitor, shown):
     step(monitor, 1, [Example("[bold]a[/] :smile:", "\x1b[2J\r\n\u202e[/x]", 1.0, False)])
     assert shown.getvalue().splitlines()[1] == r"    1.00  [bold]a[/] :smile:  ->  \x1b[2J\r\n\u202e[/x]"

@@ -59,6 +59,7 @@ class Family:
     refused: tuple = ()  # (key, value) of config.json that must be refused by name
     syncs: tuple = ()  # of Sync
     recipes: dict = field(default_factory=dict)  # of Recipe, by the name of the file in configs/
+    reply: str = ""  # in its chat format: the thought `hm`, and the call look_up(word="tide")
     carried: tuple = ()  # the prefixes of the published tensors that are not trained
 
     def values(self, **overrides):

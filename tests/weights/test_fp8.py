@@ -39,7 +39,7 @@ SIZES = {
     "deepseek_v3": LATENT,
     "glm4_moe": HEADS | {"moe_intermediate_size": 128, "intermediate_size": 320},  # which stays unquantised
     "qwen3_5_moe": HEADS | HYBRID | {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128},
-    "llama": HEADS,
+    "qwen3": HEADS,
 }
 
 
@@ -99,7 +99,7 @@ def quantised_names(folder, tp=1, ep=1):
         pytest.param("qwen3_moe", "lora.rank=4 cluster.colocate=true", marks=slow),
         pytest.param("glm4_moe", "parallel.pp=2 rollout.servers.count=2", marks=slow),
         pytest.param("qwen3_5_moe", "parallel.tp=2 parallel.etp=2", marks=slow),
-        pytest.param("llama", "parallel.tp=2 lora.rank=4 lora.targets=[down_proj]", marks=slow),
+        pytest.param("qwen3", "parallel.tp=2 lora.rank=4 lora.targets=[down_proj]", marks=slow),
     ],
 )
 def test_a_server_is_transformers_on_the_dequantised_weights(tmp_path, family, overrides):
@@ -177,6 +177,7 @@ def test_a_recipe_syncs_half_the_bytes(tmp_path, name):
         ("qwen3-30b-a3b", "sync.transport=broadcast", "broadcast cannot carry FP8"),
         ("glm-4.5-air", "rollout.servers.ep=1", "176 wide, which is no multiple of 32; raise its ep"),
         ("gpt-oss-20b", "run.seed=0", "2880 wide, which is no multiple of 128"),
+        ("smollm2", "run.seed=0", "quantization must be null for llama"),
         ("nemotron-3-nano", "run.seed=0", "Mamba in FP8"),
     ],
 )

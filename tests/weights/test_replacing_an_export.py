@@ -1,4 +1,4 @@
-from megarl.weights.export import _replace
+from megarl.weights.export import replace_folder
 
 
 def write(folder, files):
@@ -15,7 +15,7 @@ def test_a_new_export_replaces_the_weights_and_keeps_what_the_user_added_or_edit
     write(tmp_path / "hf", same | added | old | {"generation_config.json": "edited"})
     write(tmp_path / "hf.earlier", {"LICENSE": "left by a killed export", "model.safetensors": "older"})
     write(tmp_path / "hf.partial", same | new)
-    _replace(tmp_path / "hf", tmp_path / "hf.partial")
+    replace_folder(tmp_path / "hf", tmp_path / "hf.partial")
     files = {str(f.relative_to(tmp_path / "hf")): f.read_text() for f in tmp_path.rglob("*") if f.is_file()}
     kept = {"generation_config.json.earlier-1": "edited", "LICENSE": "left by a killed export"}
     assert files == same | added | new | kept

@@ -64,10 +64,8 @@ class Gateway:
         stored = self._episode(http).stored  # Check the key before reading the body.
         if (http.content_length or 0) > http.client_max_size:
             raise web.HTTPRequestEntityTooLarge(http.client_max_size, http.content_length or 0)
-        exchange, texts = (
-            _APIS[http.path](await http.read(), self._model, stored),
-            asyncio.Queue[str | None](),
-        )
+        exchange = _APIS[http.path](await http.read(), self._model, stored)
+        texts = asyncio.Queue[str | None]()
         # A streamed turn puts "" on the queue once it is accepted, and then its text. None marks the end.
         turn = self._turns.start(self._episode(http), exchange.request, texts.put_nowait)
         turn.add_done_callback(lambda _: texts.put_nowait(None))

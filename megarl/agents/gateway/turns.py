@@ -100,12 +100,8 @@ class Turns:
         """Generate and store one turn."""
         max_tokens = self._admit(episode, request, context)
         parent = context.recalled.parent
-        seed = int(
-            np.random.SeedSequence([episode.seed, number, *([1] if context.opening else [])]).generate_state(
-                1
-            )[0]
-            >> 1
-        )
+        entropy = [episode.seed, number, 1] if context.opening else [episode.seed, number]
+        seed = int(np.random.SeedSequence(entropy).generate_state(1)[0] >> 1)
         generation = Generation(context.ids, seed, known_rows=parent.end - 1 if parent else 0)
         reader = TokenReader(self._codec, context.ids, request.stop, show_special=request.may_call)
         # Reserve room for the longest reply, so that parallel requests cannot exceed `agent.max_tokens`.

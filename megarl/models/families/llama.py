@@ -2,6 +2,9 @@
 
 from megarl.models.architecture import Architecture
 from megarl.models.hf_config import HFConfig
+from megarl.models.serving import Serving
+
+_SERVING = Serving(requires={"quantization": (None, "SGLang's loader for it skips the scales of FP8 blocks")})
 
 
 def read(hf_config: HFConfig) -> Architecture:
@@ -11,4 +14,5 @@ def read(hf_config: HFConfig) -> Architecture:
         **hf_config.common(),
         rope=hf_config.rope(attention.head_dim),
         layers=hf_config.layers(attention, hf_config.dense_mlp()),
+        serving=_SERVING,
     )

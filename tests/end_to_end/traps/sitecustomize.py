@@ -18,6 +18,7 @@ FUNCTIONS |= {
     "learner-generating": "_next_batch",
     "learner-training": "_add_gradients",
     "learner-syncing": "sync_weights",
+    "learner-exporting": "_write_files",
 }
 SIGNALS = {"kill": signal.SIGKILL, "hang": signal.SIGSTOP}
 

@@ -28,7 +28,11 @@ class MessagesExchange:
         return self._head | {"content": list(_blocks(reply)), **_ending(reply), "usage": _usage(reply)}
 
     def first_events(self) -> Iterator[Event]:
-        empty: dict[str, Any] = {"content": [], "stop_reason": None, "usage": {"input_tokens": 0, "output_tokens": 0}}
+        empty: dict[str, Any] = {
+            "content": [],
+            "stop_reason": None,
+            "usage": {"input_tokens": 0, "output_tokens": 0},
+        }
         yield {"type": "message_start", "message": self._head | empty}
 
     def text_events(self, text: str) -> Iterator[Event]:

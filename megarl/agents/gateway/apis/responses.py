@@ -157,9 +157,8 @@ def _items(reply: Reply) -> Iterator[dict[str, Any]]:
             "content": [text],
         }
     for call in reply.message.get("tool_calls", []):
-        yield {"type": "function_call", "id": _id("fc"), "call_id": call["id"], "status": "completed"} | call[
-            "function"
-        ]
+        head = {"type": "function_call", "id": _id("fc"), "call_id": call["id"], "status": "completed"}
+        yield head | call["function"]
 
 
 def _id(kind: str) -> str:
