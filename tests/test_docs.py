@@ -3,11 +3,13 @@
 import ast
 import re
 import tomllib
+from itertools import chain
 
 import pytest
 import typer
 
 from megarl.cli.commands import app
+from megarl.config.foreign_keys import EQUIVALENTS
 from megarl.config.schema import Config
 from megarl.config.validation import keys
 from tests.support.runs import ROOT
@@ -24,7 +26,8 @@ def test_the_table_of_keys_is_current():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_config_keys_exist(page):
     text, known = page.read_text(), dict(keys())
-    free_form = tuple(f"{key}." for key, info in known.items() if "dict" in str(info.annotation))
+    known |= dict.fromkeys(" ".join(chain(*EQUIVALENTS.values())).split() * (page.name == "migrating.md"))
+    free_form = tuple(f"{key}." for key, info in keys() if "dict" in str(info.annotation))
     for key in re.findall(rf"[` ]((?:{'|'.join(Config.model_fields)})(?:\.\w+)+)[`=:]", text):
         is_tensor = key.endswith((".weight", ".bias"))
         assert key in known or key.startswith(free_form) or key.endswith(FILE_ENDINGS) or is_tensor, key

@@ -5,7 +5,7 @@ import copy
 import difflib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
@@ -73,7 +73,7 @@ def validate(values: dict[Any, Any]) -> Validated:
 
 
 def _section_type(info: FieldInfo) -> type[Section] | None:
-    kinds = (info.annotation, *get_args(info.annotation))
+    kinds = () if get_origin(info.annotation) is dict else (info.annotation, *get_args(info.annotation))
     return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
 
 
@@ -125,7 +125,8 @@ def _unknown(key: str, value: object, known: list[str]) -> Iterator[tuple[str, s
     for each, ours in foreign.items():
         yield each, f"megarl calls that {ours} (see docs/migrating.md)", ours
     if not foreign:
-        nearest = _nearest(key, known)
+        is_section = isinstance(value, dict) and not any(each.endswith(f".{key}") for each in known)
+        nearest = _nearest(key, list(Config.model_fields) if is_section and "." not in key else known)
         yield key, f"did you mean {nearest}?" if nearest else "docs/configuration.md lists them all", nearest
 
 

@@ -25,7 +25,7 @@ def _v4(
     tools: Sequence[ToolSchema] = (),
     thinking: bool = True,
     reasoning_effort: Any = None,
-    **_: Any,
+    **unused: Any,
 ) -> str:
     import deepseek_recipe as recipe
 
@@ -47,7 +47,13 @@ def _v4(
         reasoning_effort=reasoning_effort,
     )
     text: str = recipe.DeepseekV4Encoding().render_conversation(conversation).prompt
-    return text if add_generation_prompt else text.rpartition(_ASSISTANT)[0]
+    if add_generation_prompt:
+        return text
+    # The encoder always opens a further turn, and so drops the reasoning of the last reply too.
+    before, _, reply = text.rpartition(_ASSISTANT)[0].rpartition(_ASSISTANT)
+    if thinking and reply.startswith("</think>"):
+        reply = f"<think>{_reply(messages[-1])['reasoning_content']}{reply}"
+    return before + _ASSISTANT + reply
 
 
 def _v32(

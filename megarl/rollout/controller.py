@@ -217,6 +217,7 @@ class Controller:
 
     async def close(self) -> None:
         """End the episodes that are under way, so that their sandboxes are deleted."""
+        await asyncio.gather(*self._dumps, return_exceptions=True)
         await self.collector.close()
         if self._workers_started.is_set():
             await gather_or_cancel(worker.close() for worker in self._workers)

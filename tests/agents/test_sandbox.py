@@ -11,7 +11,7 @@ import httpx
 import psutil
 import pytest
 
-from megarl.agents import Exit, sampler
+from megarl.agents import Exit, rollout
 from megarl.agents.sandbox.budget import CreateBudget
 from megarl.config.agent import SandboxConfig
 from megarl.data.files import Prompt
@@ -66,7 +66,7 @@ class Log(list):
 
 @pytest.fixture(autouse=True)
 def no_backoff(monkeypatch):
-    monkeypatch.setattr(sampler, "FIRST_BACKOFF_SECONDS", 0)
+    monkeypatch.setattr(rollout, "FIRST_BACKOFF_SECONDS", 0)
 
 
 def faulty(model, faults, log, seconds=60, requests=1, **agent):

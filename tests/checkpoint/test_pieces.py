@@ -80,7 +80,7 @@ def test_changed_data_weights_and_seed_are_each_explained(saved, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "expected"), [("{", "damaged"), (json.dumps({"format": 2}), "a later megarl")]
+    ("text", "expected"), [("{", "damaged"), (json.dumps({"format": 99}), "a later megarl")]
 )
 def test_an_unreadable_checkpoint_is_never_taken_for_a_fresh_run(saved, text, expected):
     checkpoint, find = saved

@@ -21,8 +21,8 @@ class GptOss(Family):
 
 FAMILY = GptOss(
     name="gpt_oss",
-    reply="<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>commentary to=functions.look_up "
-    '<|constrain|>json<|message|>{"word": "tide"}',
+    reply="<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>commentary "
+    'to=functions.look_up <|constrain|>json<|message|>{"word": "tide"}',
     tiny={
         "head_dim": 16,
         "intermediate_size": 64,

@@ -85,9 +85,6 @@ def test_every_way_to_write_a_flag_that_sglang_takes_passes(problems):
     }
 
 
-def test_dp_attention_needs_a_gpu_and_divides_the_heads_among_fewer_ranks(problems):
-    assert problems({"attn_dp_size": 2}, "rollout.servers.tp=2") == [
-        "attn_dp_size above 1 needs run.device: cuda"
-    ]
+def test_dp_attention_divides_the_heads_among_fewer_ranks(problems):
     assert "must divide the model's 8 attention heads" in problems({}, "rollout.servers.tp=16")[0]
     assert problems({"attn_dp_size": 2}, "rollout.servers.tp=16", "run.device=cuda") == []

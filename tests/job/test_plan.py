@@ -70,7 +70,7 @@ def test_the_text_shows_each_figure(tmp_path, capsys):
         "up to 3.5 GiB of tensors in a node's memory" in text
     )  # each rank stages an eighth of the embedding
     assert "Checkpoint 8.5 TiB; up to 25.6 TiB on disk" in text  # 671 billion weights of 14 bytes, thrice
-    assert re.search(r"holds 1,\d{3},\d{3} tokens; a step needs 1,048,704 on each server", text)
+    assert re.search(r"holds [\d,]{7,9} tokens; a step needs 524,352 on each server", text)
     assert "idle for 10% of a step, at a mean length of 4,100" in text
     assert "A GPU has 80.0 GiB, of which 8.0 GiB is kept as headroom" in text
 

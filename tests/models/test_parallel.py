@@ -26,8 +26,8 @@ def test_exactly_the_multiples_of_the_fewest_ranks_fit(parallel):
     [
         (
             "llama",
-            {"parallel": {"tp": 5}},
-            "parallel.tp is 5, which does not divide the model's",
+            {"parallel": {"tp": 16}},
+            "parallel.tp is 16, which does not divide the model's number of attention heads",
         ),
         ("llama", {"parallel": {"ep": 2}}, "parallel.ep is 2, but the model has no experts"),
         ("mixtral", {"parallel": {"ep": 3}}, "number of experts, 8"),

@@ -42,6 +42,8 @@ def test_names_are_those_that_transformers_writes_and_holds(family, tmp_path):
     architecture = read_architecture(make_model(family, tmp_path))
     stored = FAMILIES[family].trained(load_file(tmp_path / "model.safetensors"))
     assert architecture.hf_shapes == {name: tuple(tensor.shape) for name, tensor in stored.items()}
+    if family == "deepseek_v4":  # transformers' names for it are in no published file, and SGLang reads none
+        return
     loaded = FAMILIES[family].load(tmp_path).state_dict()
     root, renamed = architecture.names.root, architecture.names.loaded_root
     held = {name.replace(renamed or root, root, 1): tensor for name, tensor in loaded.items()}

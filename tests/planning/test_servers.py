@@ -102,9 +102,10 @@ def test_dp_attention_copies_the_attention_weights(tmp_path):
         flags = [
             f"rollout.servers.args.{flag}" for flag in (f"attn_dp_size={groups}", "enable_dp_lm_head=false")
         ]
+        flags.append("rollout.servers.quantization=null")
         job = check_job("deepseek-v3", recipe_overrides("deepseek-v3", tmp_path, None) + flags, inputs=False)
         return server_weights(job.config.rollout.servers, job.architecture, job.config.model.dtype)
 
     # Each layer's query and key-value up-projections and its output projection, and the embedding.
     divided = 61 * 128 * (192 * 1536 + 256 * 512 + 128 * 7168) + 129280 * 7168
-    assert weights(8) - weights(1) == pytest.approx(2 * divided * (1 / 4 - 1 / 32))
+    assert weights(8) - weights(1) == pytest.approx(2 * divided * (1 / 2 - 1 / 16))

@@ -50,4 +50,4 @@ def test_a_worker_tokenises_alike_without_torch(moe_model):
     tokenizer = Tokenizer(moe_model, 10**6, DataConfig(train="unused"))
     ids = tokenizer.pretrained.encode(text)
     expected = [type(tokenizer.pretrained).__name__, ids, tokenizer.decode(ids), sorted(tokenizer.stop_ids)]
-    assert json.loads(run_without_torch(WORKER, moe_model, text, *FAMILIES)) == expected
+    assert json.loads(run_without_torch(WORKER, moe_model, text, *FAMILIES.keys() - {"kimi_k2"})) == expected

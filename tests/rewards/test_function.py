@@ -49,7 +49,7 @@ SIGNATURES = {
 @pytest.mark.parametrize("kind", SIGNATURES)
 def test_a_function_gets_the_arguments_that_it_names(tmp_path, kind):
     source, expected = SIGNATURES[kind]
-    assert score(tmp_path, source) == Score(expected)
+    assert score(tmp_path, source) == Score(expected, parts={"acc": 0} if kind == "verl" else {})
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,10 @@ async def sync(controller, server, version):
 
 async def trained_prompts(controller, dump):
     await controller.make_batch(LAYOUT, dump)
-    return [line["prompt_id"] for line in read_lines(dump)][::3]
+    await until(dump.exists)
+    lines = read_lines(dump)
+    dump.unlink()
+    return [line["prompt_id"] for line in lines][::3]
 
 
 def test_an_epoch_trains_or_drops_each_prompt_once_and_every_rank_gets_its_share(tmp_path):

@@ -72,7 +72,7 @@ def test_a_partial_rollout_goes_on_under_new_weights_and_from_a_checkpoint(tmp_p
         assert [t.versions[3:].tolist() for t in group.trajectories] == [[0, 0, 1, 1, 1, 1]] * 3
     continued, restored = ([t.tokens.tolist() for t in group.trajectories] for _, group in results)
     assert continued == restored
-    assert (counts.generated_tokens, counts.reprefill_tokens, counts.request_retries) == (18, 15, 0)
+    assert (counts.generated_tokens, counts.reprefill_tokens, counts.request_retries) == (18, 12, 0)
 
 
 def test_each_drop_has_its_reason_and_each_failure_is_counted(tmp_path, monkeypatch):

@@ -75,7 +75,7 @@ def _object_facts(name):
         yield from ((f"{name}.{field}", True) for field in fields if field in _ENTRY_FIELDS)
     elif target is Draw:  # it is unpacked and sorted as a tuple, so a further field would be a change
         yield f"{name} fields", list(Draw._fields)
-    elif inspect.isclass(target):
+    elif inspect.isclass(target) and not issubclass(target, Exception):
         yield from _class_facts(name, target)
 
 

@@ -43,9 +43,10 @@ def test_each_family_goes_there_and_back_bit_for_bit_with_its_assets(family, sha
     source = shared_model(family)
     back = there_and_back(source, tmp_path)
     assert_same(tensors_in(back), tensors_in(source))
-    assert_same(loaded(resolve_model(str(tmp_path / "megatron"), weights=True)), tensors_in(source))
-    for name in ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"):
-        assert (back / name).read_bytes() == (source / name).read_bytes()
+    trained = {name: x.float() for name, x in FAMILIES[family].trained(tensors_in(source)).items()}
+    assert_same(loaded(resolve_model(str(tmp_path / "megatron"), weights=True)), trained)
+    for file in source.glob("*.json"):
+        assert (back / file.name).read_bytes() == file.read_bytes()
 
 
 @pytest.mark.parametrize("bucket_mb", [SMALL, 64])

@@ -177,10 +177,15 @@ def test_a_recipe_syncs_half_the_bytes(tmp_path, name):
         ("qwen3-30b-a3b", "sync.transport=broadcast", "broadcast cannot carry FP8"),
         ("glm-4.5-air", "rollout.servers.ep=1", "176 wide, which is no multiple of 32; raise its ep"),
         ("gpt-oss-20b", "run.seed=0", "2880 wide, which is no multiple of 128"),
-        ("smollm2", "run.seed=0", "quantization must be null for llama"),
         ("nemotron-3-nano", "run.seed=0", "Mamba in FP8"),
     ],
 )
 def test_what_cannot_be_fp8_is_refused_with_its_remedy(tmp_path, name, override, message):
     with pytest.raises(ConfigError, match=message):
         check_job(name, [*recipe_overrides(name, tmp_path, None), FP8, override])
+
+
+def test_llama_is_refused_since_sglang_would_not_load_its_scales(tmp_path):
+    job = write_job(tmp_path, make_model("llama", tmp_path / "model", **WIDE | HEADS))
+    with pytest.raises(ConfigError, match="quantization must be null for llama"):
+        check_job(str(job), [FP8])

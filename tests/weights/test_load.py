@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from megarl.errors import MegarlError
 from megarl.models import read_architecture
@@ -16,19 +16,21 @@ from megarl.models.assets import copy_assets
 from megarl.models.boxes import Box, Shard
 from megarl.weights.source import resolve_model
 from megarl.weights.stored import load_weights
-from tests.support.models import MOE_FAMILIES, make_model
+from tests.support.models import FAMILIES, MOE_FAMILIES, make_model
 from tests.weights.files import assert_same, editing, loaded, quantise, tensors_in
 
 O_PROJ = "model.layers.2.self_attn.o_proj.weight"
 
 
-@pytest.mark.parametrize("family", MOE_FAMILIES)
+# transformers renames all of the other two's tensors, and SGLang cannot read the result either.
+@pytest.mark.parametrize("family", [x for x in MOE_FAMILIES if x not in ("deepseek_v4", "nemotron_h")])
 def test_fused_experts_load_as_the_published_names_do(family, shared_model, tmp_path):
     folder = shared_model(family)
-    AutoModelForCausalLM.from_pretrained(folder).save_pretrained(tmp_path, save_original_format=False)
+    FAMILIES[family].load(folder).save_pretrained(tmp_path, save_original_format=False)
+    shutil.copy(folder / "config.json", tmp_path)
     assert any(name.endswith("gate_up_proj") for name in tensors_in(tmp_path))
-    assert_same(loaded(tmp_path), tensors_in(folder))
-    assert_same(loaded(folder), tensors_in(folder))
+    for each in (tmp_path, folder):
+        assert_same(loaded(each), FAMILIES[family].trained(tensors_in(folder)))
 
 
 @pytest.mark.parametrize("fp8", [False, True])
