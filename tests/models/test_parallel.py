@@ -25,9 +25,9 @@ def test_exactly_the_multiples_of_the_fewest_ranks_fit(parallel):
     ("family", "sections", "problem"),
     [
         (
-            "llama",
-            {"parallel": {"tp": 16}},
-            "parallel.tp is 16, which does not divide the model's number of attention heads",
+            "minimax_m2",
+            {"parallel": {"tp": 4}},
+            "parallel.tp is 4, which does not divide the model's number of key-value",
         ),
         ("llama", {"parallel": {"ep": 2}}, "parallel.ep is 2, but the model has no experts"),
         ("mixtral", {"parallel": {"ep": 3}}, "number of experts, 8"),
