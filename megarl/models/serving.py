@@ -51,3 +51,6 @@ class ReplyFormat:
 
     tool_parser: str | None = None  # SGLang's name for it; None: guess it from the template
     reasoning: tuple[str, str] = ("<think>", "</think>")  # a call between these two does not count
+    answer_opening: str = ""  # what follows the reasoning if no tool is called
+    call_end: str = ""  # a stop token that the parser needs to see
+    thought_field: str | None = None  # the field of a message in which the template wants its reasoning

@@ -23,6 +23,7 @@ PROGRAM = Path(__file__).with_name("frameworks") / "agents_as_written.py"
 CALL = ids(
     "<think>hm</think>\n", "<tool_call>", '{"name":"add", "arguments":{"a":1}}', "</tool_call>", "<eos>"
 )
+OTHER_CALL = [*CALL[:-2], *ids(" "), *CALL[-2:]]
 OK, TOTAL = ids("ok", "<eos>"), ids('{"total":2}', "<eos>")
 # The policy misses smolagents' `tool_choice`, and so answers again after the gateway's `{"name": "`.
 FINAL = ids('final_answer", "arguments":{"answer":"ok"}}', "</tool_call>", "<eos>")
@@ -57,8 +58,8 @@ def episode(model, name, replies, *arguments):
 def test_replies_events_and_errors_fit_the_clients_types_and_no_turn_forks(roomy_model, name, api):
     body = {"input": "hi"} if name == "responses" else {"messages": [user("hi")]}
     event = api(json.dumps(body).encode(), "policy", {}).error_event(ApiError(500, "server_error", "no"))
-    sequences = episode(roomy_model, name, [CALL, OK], json.dumps(event))
-    assert [s.tokens[s.loss_mask].tolist() for s in sequences] == [CALL + OK] * 2
+    sequences = episode(roomy_model, name, [CALL, OK, OTHER_CALL, OK], json.dumps(event))
+    assert [s.tokens[s.loss_mask].tolist() for s in sequences] == [CALL + OK, OTHER_CALL + OK]
 
 
 @pytest.mark.parametrize(

@@ -61,19 +61,22 @@ def run(tmp_path_factory, moe_model):
 
 
 def test_the_rewards_parts_and_sources_are_metrics(run):
-    steps = read_lines(run / "metrics.jsonl")[1:]
+    steps, drops = read_lines(run / "metrics.jsonl")[1:], read_lines(run / "dropped.jsonl")
     assert len(steps) == 6  # two epochs of 12 prompts, by fours
     for line, samples in zip(steps, read_samples(run), strict=True):
         for name in ("acc", "brevity", "compute_score"):
             assert line[f"rollout/score/{name}"] == pytest.approx(
                 statistics.mean(s["scores"][name] for s in samples)
             )
-        assert line["rollout/source/hard/reward"] == pytest.approx(line["rollout/reward"])
-        easy = line["rollout/all_right"]  # only these are dropped
-        assert line["rollout/unfiltered_reward"] == pytest.approx(easy + (1 - easy) * line["rollout/reward"])
+        dropped = [float(x["detail"].split()[-1]) for x in drops if x["step"] == line["step"]]
+        means = [line["rollout/reward"]] * 4 + dropped
+        assert line["rollout/unfiltered_reward"] == pytest.approx(statistics.mean(means))
+        assert line["rollout/all_right"] == dropped.count(1) / len(means)
+        assert line["rollout/all_wrong"] == (len(dropped) - dropped.count(1)) / len(means)
+        hard = [mean for mean in means if mean != 1]
+        assert line["rollout/source/hard/reward"] == pytest.approx(statistics.mean(hard))
     assert {line.get("rollout/source/easy/reward", 1) for line in steps} == {1}
     assert any(line["rollout/all_right"] for line in steps)
-    assert {line["detail"] for line in read_lines(run / "dropped.jsonl")} == {"all rewards are 1"}
 
 
 def test_each_held_out_set_has_its_own_sampling_and_one_part_decides_what_passes(run):

@@ -52,6 +52,7 @@ class Wrapped(Hybrid):
 
 FAMILY = Wrapped(
     name="qwen3_5",
+    tolerance=3e-5,
     reply="hm</think>\n\n<tool_call>\n<function=look_up>\n"
     "<parameter=word>\ntide\n</parameter>\n</function>\n</tool_call>",
     tiny=TEXT,

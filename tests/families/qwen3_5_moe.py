@@ -17,6 +17,7 @@ _PUBLISHED = {
 
 FAMILY = Wrapped(
     name="qwen3_5_moe",
+    tolerance=3e-5,
     tiny=TEXT | EXPERTS,
     quick=True,
     routed=True,

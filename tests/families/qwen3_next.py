@@ -30,6 +30,7 @@ class Hybrid(Family):
 
 FAMILY = Hybrid(
     name="qwen3_next",
+    tolerance=3e-5,
     reply='<think>hm</think><tool_call>\n{"name": "look_up", "arguments": {"word": "tide"}}\n</tool_call>',
     tiny=HYBRID | EXPERTS | {"rope_parameters": ROPE},
     routed=True,

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from megarl.agents.gateway.protocol import Reply
 from megarl.agents.gateway.tools import ToolParser
 from megarl.config.data import DataConfig
 from megarl.data.tokenizer import Tokenizer
@@ -25,3 +26,13 @@ def test_a_call_is_read_and_one_inside_the_reasoning_is_not(model, family):
     assert parser.reasoning(message["content"]).thought == "hm"
     opening, closing = replies.reasoning
     assert "tool_calls" not in parser.message(opening + text.partition(closing)[2] + closing, tools)
+
+
+def test_gpt_oss_gets_its_reasoning_back_in_a_field_as_its_template_demands(model):
+    folder = model("gpt_oss")
+    tokenizer = Tokenizer(folder, 200, DataConfig(train="unused"))
+    parser = ToolParser(None, tokenizer, "cpu", read_architecture(folder).replies)
+    text = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>2"
+    reply = Reply({"role": "assistant", "content": text}, "stop", 1, 1, parser.reasoning(text))
+    assert reply.answer == "2"
+    assert parser.for_template(reply, text) == {"role": "assistant", "thinking": "hm", "content": "2"}

@@ -111,7 +111,7 @@ def errors_of_damaged_checkpoints(job, folder):
     frozen = values["settings"] | {"learner.freeze": ["lm_head.weight"]}
     (data,) = folder.glob("*.distcp")
     data.write_bytes(data.read_bytes()[:1000])
-    for text in ("{", *map(json.dumps, (values | {"version": 2}, values | {"settings": frozen}, values))):
+    for text in ("{", *map(json.dumps, (values | {"version": 9}, values | {"settings": frozen}, values))):
         file.write_text(text)
         with pytest.raises(MegarlError) as caught:
             learner.load(folder)
@@ -121,7 +121,7 @@ def errors_of_damaged_checkpoints(job, folder):
 
 def test_a_damaged_or_foreign_checkpoint_is_named(model, tmp_path):
     [messages] = run_ranks(1, errors_of_damaged_checkpoints, make_job(model("qwen3")), tmp_path)
-    causes = ["cannot read", "version 2", "saved with learner.freeze", "__0_0.distcp is truncated"]
+    causes = ["cannot read", "version 9", "saved with learner.freeze", "__0_0.distcp is truncated"]
     for message, cause in zip(messages, causes, strict=True):
         assert cause in message and str(tmp_path) in message
 

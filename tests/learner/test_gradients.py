@@ -8,7 +8,7 @@ import pytest
 from megarl.models import read_architecture
 from megarl.models.parallel import fewest_ranks
 from tests.learner.cases import GAIN, Job, change, make_config, make_trajectories, run, worst
-from tests.support.models import EACH_FAMILY, FAMILIES
+from tests.support.models import EACH_FAMILY, FAMILIES, family_of
 from tests.support.reference import Reference
 
 pytestmark = pytest.mark.engines
@@ -18,9 +18,10 @@ UNSHARED = {"share_prefixes": False}
 YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 64}
 
 
-def check(folder, *, dp=1, tolerance=1e-5, data=None, packing=None, frozen=lambda name: False, **sections):
+def check(folder, *, dp=1, tolerance=None, data=None, packing=None, frozen=lambda name: False, **sections):
     """The sequences have prefixes in common, which the learner shares unless it is told not to."""
     config, reference = make_config(folder, **sections), Reference(folder)
+    tolerance = tolerance or family_of(folder).tolerance
     trajectories = make_trajectories(reference, read_architecture(folder), **{"common": 7} | (data or {}))
     expected = {name: x * (not frozen(name)) for name, x in reference.gradients(trajectories, config).items()}
     [metrics], weights = run(

@@ -52,6 +52,7 @@ class Family:
     name: str  # `model_type`, and the name of its file
     tiny: dict  # the tiny config, where it differs from COMMON
     quick: bool = False  # `make test` checks its gradient; for one family of each kind of block
+    tolerance: float = 1e-5  # of its gradient, relative to each tensor's largest entry
     routed: bool = False  # it has routers
     divides: dict = field(default_factory=lambda: {"tp": 2})  # a layout that divides its attention
     layouts: tuple = ()  # further `parallel` sections to check its gradient under

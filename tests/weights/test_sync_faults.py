@@ -207,7 +207,8 @@ def test_a_delta_onto_other_weights_fails_and_the_next_sync_is_dense(servers, fo
 def refusal(folder, scratch, transport, endpoint, layers=2, dtype=torch.float32):
     """On each rank: sync weights of another depth or type than the server's."""
     shards = whole_shards(folder, dtype)
-    architecture = dataclasses.replace(read_architecture(folder), num_layers=layers)
+    architecture = read_architecture(folder)
+    architecture = dataclasses.replace(architecture, layers=architecture.layers[:layers])
     shards = [shard for shard in shards if shard.box.name in architecture.hf_shapes]
     weight_sync = make_weight_sync(folder, lambda: shards, scratch, architecture, transport=transport)
     with pytest.raises(MegarlError) as caught:

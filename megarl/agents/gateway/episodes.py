@@ -30,8 +30,8 @@ class Episode:
     requests: int = 0
     size: int = 0  # tokens in all its sequences
     pending: set[asyncio.Task[Reply]] = field(default_factory=set)  # turns that are being generated
-    # The sampled text of each reply whose message is not just that text, by the message's `fingerprint`.
-    calls: dict[Hashable, str] = field(default_factory=dict)
+    # By its `fingerprint`, each reply that the chat template must get in another form than the agent did.
+    replies: dict[Hashable, Message] = field(default_factory=dict)
     fault: Exception | None = None  # an error of megarl or the servers, not of the agent; it ends the run
 
     stored: dict[str, list[Message]] = field(default_factory=dict)  # for `previous_response_id`

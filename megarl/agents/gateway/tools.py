@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Hashable
 from typing import Any
 
-from megarl.agents.gateway.protocol import Reasoning
+from megarl.agents.gateway.protocol import Reasoning, Reply
 from megarl.cpu.sglang import hide_native_packages
 from megarl.data.chat_template import EXAMPLE_ARGUMENTS, EXAMPLE_TOOL
 from megarl.data.messages import Message, parse_json_text
@@ -72,8 +72,20 @@ class ToolParser:
     def reasoning(self, content: str) -> Reasoning:
         """The part of a reply's content that comes before its answer. The prompt may have opened it."""
         opening, closing = map(re.escape, self.replies.reasoning)
+        closing += f"(?:{re.escape(self.replies.answer_opening)})?"
         found = re.match(rf"(\s*{opening}|)(.*?)({closing}\s*)", content, re.DOTALL)
         return Reasoning(*found.groups()) if found else Reasoning()
+
+    def for_template(self, reply: Reply, text: str) -> Message:
+        """The message that the chat template should get when an agent sends this reply back.
+
+        That is its sampled `text`, since the template would write a call's JSON anew, and the result would no
+        longer match the sampled tokens. But a template that keeps reasoning apart refuses such text.
+        """
+        if field := self.replies.thought_field:
+            answer = reply.answer.rpartition("<|message|>")[2]  # a reply with no reasoning names its channel
+            return reply.message | {field: reply.reasoning.thought, "content": answer}
+        return {"role": "assistant", "content": text}
 
     def _reads_example(self, name: str, example: str) -> bool:
         logger = logging.getLogger("sglang")
@@ -104,7 +116,7 @@ class ToolParser:
         opening, closing = self.replies.reasoning
         thought, end, answer = text.rpartition(closing)  # A call inside the reasoning does not count.
         try:
-            content, found = parser.parse_non_stream(answer.partition(opening)[0])
+            content, found = parser.parse_non_stream(answer.partition(opening)[0] + self.replies.call_end)
         except Exception:  # parsers raise all kinds of error on what a policy writes
             content, found = text, []
         calls = [
@@ -131,14 +143,3 @@ def fingerprint(message: Message) -> Hashable:
         for call in message.get("tool_calls", [])
     ]
     return message["role"], (message["content"] or "").strip(), *calls
-
-
-def for_template(message: Message, sampled: dict[Hashable, str]) -> Message:
-    """The message as the chat template should get it.
-
-    A reply in which the policy called tools is replaced by its text from `sampled`. The template would write
-    the calls' JSON anew, and the result would no longer match the sampled tokens.
-    """
-    if (text := sampled.get(fingerprint(message))) is not None:
-        return {"role": "assistant", "content": text}
-    return message

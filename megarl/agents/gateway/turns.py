@@ -11,7 +11,7 @@ from megarl.agents.gateway import demands
 from megarl.agents.gateway.episodes import Episode
 from megarl.agents.gateway.protocol import ApiError, ChatRequest, Reasoning, Reply
 from megarl.agents.gateway.text import Codec, TokenReader
-from megarl.agents.gateway.tools import ToolParser, fingerprint, for_template
+from megarl.agents.gateway.tools import ToolParser, fingerprint
 from megarl.agents.gateway.trie import Recalled
 from megarl.config.agent import AgentConfig
 from megarl.data.messages import UnusableMessage
@@ -103,7 +103,8 @@ class Turns:
         entropy = [episode.seed, number, 1] if context.opening else [episode.seed, number]
         seed = int(np.random.SeedSequence(entropy).generate_state(1)[0] >> 1)
         generation = Generation(context.ids, seed, known_rows=parent.end - 1 if parent else 0)
-        reader = TokenReader(self._codec, context.ids, request.stop, show_special=request.may_call)
+        has_markers = request.may_call or bool(self._parser.replies.thought_field)
+        reader = TokenReader(self._codec, context.ids, request.stop, show_special=has_markers)
         # Reserve room for the longest reply, so that parallel requests cannot exceed `agent.max_tokens`.
         episode.size += max_tokens
         try:
@@ -123,8 +124,8 @@ class Turns:
             reply = replace(reply, finish_reason="tool_calls")
         elif request.wants_json:  # a client parses all of the content
             reply = replace(reply, message=message | {"content": reply.answer}, reasoning=Reasoning())
-        if reply.message != {"role": "assistant", "content": text}:
-            episode.calls[fingerprint(reply.message)] = text
+        if (shown := self._parser.for_template(reply, text)) != reply.message:
+            episode.replies[fingerprint(reply.message)] = shown
         if episode.trie:
             episode.trie.add(context.recalled, context.text, generation, reader.pieces)
         episode.note(number, request, reply, generation)
@@ -132,7 +133,7 @@ class Turns:
 
     def _context(self, episode: Episode, request: ChatRequest, opening: str = "") -> _Context:
         """Apply the chat template, and tokenise the part of the text that the trie has no ids for."""
-        messages = [for_template(message, episode.calls) for message in request.messages]
+        messages = [episode.replies.get(fingerprint(message), message) for message in request.messages]
         try:
             text = self._tokenizer.template.render(messages, request.tools) + opening
         except UnusableMessage as error:

@@ -33,7 +33,13 @@ def read(hf_config: HFConfig) -> Architecture:
         rope=hf_config.rope(attention.head_dim, base=150000.0),
         layers=hf_config.layers(mixers, ClampedExperts(**vars(experts), limit=limit)),
         serving=replace(_SERVING, config={"layer_types": kinds, "swiglu_limit": limit}),
-        replies=ReplyFormat("gpt-oss", ("<|channel|>analysis<|message|>", "<|end|>")),
+        replies=ReplyFormat(
+            "gpt-oss",
+            ("<|channel|>analysis<|message|>", "<|end|>"),
+            answer_opening="<|start|>assistant<|channel|>final<|message|>",
+            call_end="<|call|>",
+            thought_field="thinking",
+        ),
     )
 
 
