@@ -75,6 +75,9 @@ def tuning_fields(config: Config, architecture: Architecture) -> dict[str, Any]:
         "batch_p2p_sync": False,
         "bias_activation_fusion": engine,
     }
+    fields |= {
+        name: False for each in architecture.distinct_blocks for name in each.refused_fields.keys() & fields
+    }
     fields |= _agreed(builder.tuning() for builder in block_builders(config, architecture).values())
     if config.learner.recompute:
         fields |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 2}

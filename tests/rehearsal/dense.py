@@ -103,9 +103,9 @@ def rmsnorm_fwd(
     zero_centered: bool,
 ) -> tuple[Tensor, None, Tensor]:
     """The normalised `x` [..., H], and each row's inverse root mean square."""
-    assert out is None and quantizer is None and not zero_centered
+    assert out is None and quantizer is None
     inverse_rms = (x.float().square().mean(-1, keepdim=True) + eps).rsqrt()
-    normalised = x.float() * inverse_rms * weight.float()
+    normalised = x.float() * inverse_rms * (weight.float() + zero_centered)
     return normalised.to(TORCH_DTYPES[out_dtype]).contiguous(), None, inverse_rms.flatten().clone()
 
 
@@ -115,7 +115,7 @@ def rmsnorm_bwd(
     """The gradients of `x` and of the weight."""
     width, inverse_rms = x.shape[-1], inverse_rms.view(-1, 1)
     unit, grad = x.float().reshape(-1, width) * inverse_rms, grad.float().reshape(-1, width)
-    unit_grad = grad * weight.float()
+    unit_grad = grad * (weight.float() + zero_centered)
     x_grad = inverse_rms * (unit_grad - unit * (unit_grad * unit).mean(-1, keepdim=True))
     return x_grad.to(x.dtype).view(x.shape), (grad * unit).sum(0).to(weight.dtype)
 

@@ -7,7 +7,7 @@ from megatron.core.activations import squared_relu
 from megarl.learner.blocks.dense_mlp import DenseMLPBuilder
 from megarl.learner.blocks.experts import ExpertsBuilder
 
-_FIELDS = {"gated_linear_unit": False, "activation_func": squared_relu, "bias_activation_fusion": False}
+_FIELDS = {"gated_linear_unit": False, "activation_func": squared_relu}
 
 
 class SquaredReluMLPBuilder(DenseMLPBuilder):

@@ -6,9 +6,13 @@ from megarl.models.blocks.dense_mlp import DenseMLP
 from megarl.models.blocks.experts import Experts
 from megarl.models.tensors import TensorLayout, stacked, whole
 
+_UNFUSED = {"bias_activation_fusion": "Megatron fuses only GELU and SwiGLU"}
+
 
 @dataclass(frozen=True)
 class SquaredReluMLP(DenseMLP):
+    refused_fields = _UNFUSED
+
     def tensors(self, layer: str, hidden: int) -> dict[str, TensorLayout]:
         up, down = _matrices(f"{layer}mixer.", hidden, self.width)
         norm = whole(f"{layer}norm.weight", hidden)
@@ -21,6 +25,8 @@ class SquaredReluMLP(DenseMLP):
 
 @dataclass(frozen=True)
 class SquaredReluExperts(Experts):
+    refused_fields = _UNFUSED
+
     def spellings(self, layer: str, hidden: int) -> dict[str, TensorLayout]:
         fused = zip(("up_proj", "down_proj"), self.routed_matrices(f"{layer}mixer.", hidden), strict=True)
         return {f"{layer}mixer.experts.{name}": layout for name, layout in fused}
