@@ -21,8 +21,9 @@ def skip_compiler() -> None:
     if "torch._dynamo" not in sys.modules:
         decorators = dict.fromkeys(_DECORATORS, _unchanged)
         rules = _module("torch._dynamo.trace_rules", clear_lru_cache=lambda: None)  # torch.distributed's call
+        config = types.SimpleNamespace(error_on_nested_fx_trace=True)  # torch.utils.checkpoint reads it
         vars(torch)["_dynamo"] = _module(
-            "torch._dynamo", graph_break=lambda: None, trace_rules=rules, **decorators
+            "torch._dynamo", graph_break=lambda: None, trace_rules=rules, config=config, **decorators
         )
         # transformers imports this name for flex attention.
         _module("torch._dynamo._trace_wrapped_higher_order_op", TransformGetItemToIndex=None)

@@ -26,7 +26,8 @@ def stand_in() -> None:
         mamba_chunk_scan_combined=_scan,
         selective_state_update=_update,
     )
-    experts.ACTIVATIONS["relu2"] = lambda x, _: x.relu().square()
+    # This model leaves the routed scale to the experts' kernel, where DeepSeek's applies it itself on a CPU.
+    experts.ACTIVATIONS["relu2"] = lambda x, config: x.relu().square() * config.routed_scaling_factor
     # The router asks for a product in float32, which torch has only on GPUs.
     _OPERATORS.impl("mm.dtype", lambda a, b, dtype: a.to(dtype) @ b.to(dtype), "CPU")
 
