@@ -4,9 +4,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 from tests.end_to_end import oracle
 from tests.support.runs import megarl_train, read_lines, read_samples
+from tests.weights.files import assert_same, tensors_in
 
 
 @pytest.mark.engines
@@ -26,3 +28,18 @@ def test_a_run_of_format_1_resumes(tmp_path):
         tmp_path / "model", samples, temperature=1.0, entropy_coef=0.0, clip_grad=1.0, lr=0.01, eps=1e-3
     )
     assert oracle.difference(expected, oracle.load(tmp_path / "run/hf")) < 1e-5
+
+
+@pytest.mark.engines
+@pytest.mark.slow
+def test_a_checkpoint_of_format_2_resumes(tmp_path):
+    """It has LoRA's factors of step 2, and buffered groups with their kept sets. Nothing learns after it."""
+    shutil.copytree(Path(__file__).with_name("format-2"), tmp_path, dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).with_name("format-1") / "model", tmp_path / "model")
+    shutil.copy(Path(__file__).with_name("format-1") / "train.jsonl", tmp_path)
+    with megarl_train(tmp_path / "job.yaml", "optimizer.lr=0") as command:
+        command.succeed()
+    assert [line["step"] for line in read_lines(tmp_path / "run/metrics.jsonl")] == [1, 2, 3, 4]
+    saved = [s for s in read_lines(tmp_path / "run/samples/step_000003.jsonl") if min(s["versions"][2:]) < 2]
+    assert saved and all(s["tokens"][-1] in s["values"]["kept"][-1] for s in saved)
+    assert_same(tensors_in(tmp_path / "run/hf"), load_file(tmp_path / "merged-at-step-2.safetensors"))

@@ -30,7 +30,7 @@ def brevity(response, data_source):
 
 
 def port(folder, model):
-    few = {"path": str(folder / "train.jsonl"), "samples": 4, "temperature": 1.0, "top_k": 5}
+    few = {"path": str(folder / "train.jsonl"), "samples": 4, "max_new_tokens": 4}
     functions = {f"{folder}/r.py:compute_score": 1.0, f"{folder}/r.py:brevity": 0.1}
     job = write_job(
         folder,
@@ -82,6 +82,7 @@ def test_the_rewards_parts_and_sources_are_metrics(run):
 def test_each_held_out_set_has_its_own_sampling_and_one_part_decides_what_passes(run):
     last, saved = read_lines(run / "metrics.jsonl")[-1], read_lines(run / "eval/step_000006.jsonl")
     assert [sum(line["set"] == name for line in saved) for name in ("few", "many")] == [48, 12]
+    assert last["eval/few/response_tokens"] <= 4 < last["eval/many/response_tokens"]
     assert last["eval/few/pass@1"] == pytest.approx(last["eval/few/score/acc"])
     assert last["eval/few/pass@1"] > statistics.mean(x["reward"] >= 1 for x in saved if x["set"] == "few")
     assert ("eval/few/pass@4" in last, "eval/many/pass@4" in last) == (True, False)
