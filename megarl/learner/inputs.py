@@ -102,7 +102,7 @@ def prepare(
         padded = _padded_routes(microbatch.routes, layout.source[own_share], architecture.num_experts)
         routes = dict(zip(layers, _tensor(padded, device).unbind(1), strict=True))
     plain_torch = backend == "torch"
-    varlen = device.type == "cuda" if plain_torch else layout.shared
+    varlen = device.type == "cuda" if plain_torch else layout.shared or parallel.cp > 1
     # The sequences through a row are those that end within its subtree.
     last_rows = np.sort(layout.row[microbatch.lengths.cumsum() - 1])
     first, stop = last_rows.searchsorted(own_share), last_rows.searchsorted(layout.end[own_share])

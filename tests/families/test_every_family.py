@@ -62,9 +62,11 @@ def test_the_gradient_of_each_variant(model, family, changes, backend):
     check(model(family, **changes), tolerance=TOLERANCE, parallel={"tp": 2}, learner={"backend": backend})
 
 
+@BACKENDS
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_gradient_without_shared_prefixes(model, family):
-    check(model(family), tolerance=TOLERANCE, learner={"share_prefixes": False})
+def test_the_gradient_without_shared_prefixes(model, family, backend):
+    learner = {"share_prefixes": False, "backend": backend}
+    check(model(family), tolerance=TOLERANCE, learner=learner, parallel={"cp": 2})
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -71,7 +71,7 @@ class _Forward(NamedTuple):
     softmax_quantizer: None
     out_quantizer: None
     bias: None
-    softmax_offset: None
+    softmax_offset: Tensor | None  # the sinks, [1, h, 1, 1]
     generator: None
     random_per_thread: int
     return_max_logit: bool
@@ -142,7 +142,10 @@ class _Scores:
 
     def __init__(self, call: _Forward | _Backward) -> None:
         assert call.layout.name == "NVTE_THD_THD_THD" and call.bias_type.name == "NVTE_NO_BIAS"
-        assert not call.dropout and call.window[0] == -1 and call.softmax_type.name == "NVTE_VANILLA_SOFTMAX"
+        assert not call.dropout and call.softmax_type.name in (
+            "NVTE_VANILLA_SOFTMAX",
+            "NVTE_LEARNABLE_SOFTMAX",
+        )
         self.queries = _Unpacker(call.q_bounds, call.q_padded_bounds, call.max_q, len(call.q))
         self.keys = _Unpacker(call.kv_bounds, call.kv_padded_bounds, call.max_kv, len(call.k))
         self.group = call.q.shape[1] // call.k.shape[1]  # query heads for each key-value head
@@ -153,9 +156,12 @@ class _Scores:
         if call.mask_type.name == "NVTE_PADDING_CAUSAL_BOTTOM_RIGHT_MASK":
             earlier_keys = call.kv_bounds.diff() - call.q_bounds.diff()
             assert call.bottom_right and earlier_keys.min() >= 0
-            visible = visible & (distance + earlier_keys[:, None, None, None] >= 0)
+            distance = distance + earlier_keys[:, None, None, None]
+            visible = visible & (distance >= 0)
         elif {"NVTE_PADDING_MASK": False, "NVTE_PADDING_CAUSAL_MASK": True}[call.mask_type.name]:
             visible = visible & (distance >= 0)
+        if call.window[0] != -1:  # a padding query keeps its keys, so that its softmax stays finite
+            visible = visible & ((distance <= call.window[0]) | ~self.queries.real[:, None, :, None])
         self.scores = (self.q @ self.k.mT * call.scale).where(visible, -torch.inf)
 
 
@@ -163,9 +169,20 @@ def fused_attn_fwd(*args: Any) -> list[Tensor]:
     """The output, each query's log-sum-exp of scores [t, h, 1], and the state of dropout's generator."""
     call = _Forward(*args)
     batch = _Scores(call)
-    out = batch.queries.pack(batch.scores.softmax(-1) @ batch.v, call.q.dtype)
-    log_sums = batch.queries.pack(batch.scores.logsumexp(-1, keepdim=True), torch.float32)
-    return [out, log_sums, torch.zeros(2, dtype=torch.int64)]
+    log_sums = batch.scores.logsumexp(-1, keepdim=True)
+    if call.softmax_offset is not None:
+        log_sums = log_sums.logaddexp(call.softmax_offset)
+    out = batch.queries.pack((batch.scores - log_sums).exp() @ batch.v, call.q.dtype)
+    return [
+        out,
+        batch.queries.pack(log_sums, torch.float32),
+        torch.zeros(2, dtype=torch.int64),
+        *_sinks(call),
+    ]
+
+
+def _sinks(call: _Forward) -> list[Tensor]:
+    return [] if call.softmax_offset is None else [call.softmax_offset]
 
 
 def fused_attn_bwd(*args: Any) -> list[Tensor | None]:
@@ -183,7 +200,11 @@ def fused_attn_bwd(*args: Any) -> list[Tensor | None]:
         batch.keys.pack(grad.unflatten(1, (-1, batch.group)).sum(2), call.q.dtype)
         for grad in (score_grad.mT @ batch.q, weights.mT @ out_grad)
     )
-    return [batch.queries.pack(score_grad @ batch.k, call.q.dtype), k_grad, v_grad, None, None]
+    sink_grad = None
+    for sinks in call.saved[2:]:
+        each = (sinks - log_sums).exp() * (out_grad * out).sum(-1, keepdim=True)
+        sink_grad = -each.sum((0, 2), keepdim=True)
+    return [batch.queries.pack(score_grad @ batch.k, call.q.dtype), k_grad, v_grad, None, sink_grad]
 
 
 def _rope_shapes(x: Tensor, *unused: Any) -> Tensor:
@@ -194,12 +215,13 @@ def _forward_shapes(*args: Any) -> list[Tensor]:
     call = _Forward(*args)
     q, rows = call.q, call.q.shape[:2]
     log_sums = q.new_empty((*rows, 1), dtype=torch.float32)
-    return [q.new_empty((*rows, call.v.shape[2])), log_sums, q.new_empty(2, dtype=torch.int64)]
+    return [q.new_empty((*rows, call.v.shape[2])), log_sums, q.new_empty(2, dtype=torch.int64), *_sinks(call)]
 
 
 def _backward_shapes(*args: Any) -> list[Tensor | None]:
     call = _Backward(*args)
-    return [*(x.new_empty(x.shape) for x in (call.q, call.k, call.v)), None, None]
+    sink_grad = torch.empty_like(call.saved[2]) if call.saved[2:] else None
+    return [*(x.new_empty(x.shape) for x in (call.q, call.k, call.v)), None, sink_grad]
 
 
 KERNELS = (fused_rope_forward, fused_rope_backward, fused_attn_fwd, fused_attn_bwd)

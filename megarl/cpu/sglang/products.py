@@ -37,12 +37,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _times_transposed(x: Tensor, weight: Tensor) -> Tensor:
-    """x @ weight.T. For few rows, MKL streams the weight up to twice as fast if it is the left operand."""
+    """x @ weight.T. For few rows, oneDNN with the weight as its left operand streams that fastest."""
     rows = len(x)
     if rows > _FEW_ROWS:
         return x @ weight.T
     padding = -rows % (2 if rows <= 2 else 4 if rows <= 4 else 8)  # it has no fast kernel for the rest
-    return (weight @ (F.pad(x, (0, 0, 0, padding)) if padding else x).T).T[:rows]
+    padded = F.pad(x, (0, 0, 0, padding)) if padding else x
+    return torch.ops.mkldnn._linear_pointwise(weight, padded, None, "none", [], "").T[:rows]
 
 
 def _with_linear_head(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:

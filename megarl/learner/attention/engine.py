@@ -22,9 +22,9 @@ class EngineAttention(TEDotProductAttention):
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """Attend: from queries, keys and values of [rows, heads, width] to [rows, heads x width]."""
         packed = kwargs["packed_seq_params"]
-        if not packed.shared:
+        if not packed.shared and (self.cp_group is None or self.config.softmax_type == "vanilla"):
             return super().forward(query, key, value, *args, **kwargs)
-        # Ring attention needs whole sequences. So all keys are gathered, and the kernel is told of no CP.
+        # Ring attention takes neither trees nor sinks. So all keys are gathered, and the kernel sees no CP.
         key, value = packed.tree.all_gather(key), packed.tree.all_gather(value)
         ring = self.cp_group, self.cp_global_ranks, self.cp_stream, self.cp_comm_type
         self.set_context_parallel_group(None, None, None, self.cp_comm_type)
