@@ -125,6 +125,7 @@ def test_sglang_loads_an_export(run, tmp_path, name):
     assert logprob == pytest.approx(float(expected), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_branch_goes_on_as_its_parent_did_and_the_report_compares_them(run, tmp_path):
     changes = {"run.dir": tmp_path / "branch", "run.branch_from": run / "checkpoints/step_000004"}
     branch = megarl.run(run.parent / "job.yaml", changes | {"export.keep": 1})

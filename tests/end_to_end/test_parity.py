@@ -74,6 +74,7 @@ def test_parallel_layouts(job, moe_model, overrides):
     assert_parity(job, moe_model)
 
 
+@pytest.mark.slow
 def test_data_parallel_ranks_on_two_nodes_with_the_server_on_a_third(job, moe_model, tmp_path):
     arguments = [job, "cluster.server_nodes=1", "cluster.learner_ranks=2"]
     meeting = [

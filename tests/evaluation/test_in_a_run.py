@@ -98,6 +98,7 @@ def test_each_evaluation_is_of_one_version_and_draws_no_training_prompt(finished
     assert list(trained) == [row for row in epoch_order(0, 0, 12) if row not in dropped]
 
 
+@pytest.mark.slow
 def test_the_watcher_gets_from_a_checkpoint_what_the_run_got_from_its_weights(finished, tmp_path):
     job, run, _ = finished
     with Command([MEGARL, "eval", job, "--watch"], tmp_path / "console.txt") as command:

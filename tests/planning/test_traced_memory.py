@@ -26,7 +26,7 @@ def recipe_stages():
     for recipe in SHAPES:
         values, _ = read_values(find_config(recipe), [])
         for stage in (FIRST, LAST) if values["parallel"].get("pp", 1) > 1 else (FIRST,):
-            yield pytest.param(recipe, stage, marks=() if (recipe, stage) == ("deepseek-v3", LAST) else slow)
+            yield pytest.param(recipe, stage, marks=slow)
 
 
 @pytest.mark.parametrize(("recipe", "stage"), list(recipe_stages()))
