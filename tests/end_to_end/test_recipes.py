@@ -124,3 +124,12 @@ def test_the_tiny_task_learns_on_a_qwen3_5_moe(tmp_path):
     print(rewards := held_out(tmp_path / "runs/tiny"))
     assert rewards[0] < 0.2
     assert rewards[-1] >= 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_the_quickstart_learns_with_syncs_under_running_requests(tmp_path):
+    with Command([MEGARL, "train", "tiny", "sync.pause=in_place"], tmp_path / "console.txt") as command:
+        command.succeed()
+    print(rewards := held_out(tmp_path / "runs/tiny"))
+    assert rewards[-1] >= 0.9

@@ -6,7 +6,7 @@ import pytest
 
 from megarl.config.files import find_config, read_values
 from tests.rehearsal.recipe_rank import recipe_job, trace_rank
-from tests.support.recipes import SHAPES, write_shapes
+from tests.support.recipes import TRACED, write_shapes
 
 pytestmark = [pytest.mark.engines, pytest.mark.needs("compiler")]
 slow = pytest.mark.slow
@@ -14,6 +14,7 @@ FIRST, LAST = 0, -1
 
 
 def check_plan(trace):
+    print(f"planned {trace.planned.total / 2**30:.2f} GiB, traced {trace.peak.bytes / 2**30:.2f}")
     assert trace.planned.total >= trace.peak.bytes, str(trace.peak)
     assert trace.planned.activations == pytest.approx(trace.activations, rel=0.25), str(trace.steps[-1])
 
@@ -23,7 +24,7 @@ def own_reads(reads):
 
 
 def recipe_stages():
-    for recipe in SHAPES:
+    for recipe in TRACED:
         values, _ = read_values(find_config(recipe), [])
         for stage in (FIRST, LAST) if values["parallel"].get("pp", 1) > 1 else (FIRST,):
             yield pytest.param(recipe, stage, marks=slow)

@@ -13,6 +13,10 @@ SHAPES = {
 }
 
 
+# The fake device has no stand-in for these recipes' kernels. docs/rehearsal.md names them.
+TRACED = [name for name in SHAPES if not name.startswith(("qwen3.5", "nemotron", "glm-5", "deepseek-v4"))]
+
+
 def write_shapes(name, folder):
     """A model folder with a config and a tokenizer, and no weights."""
     family, sizes = FAMILIES[SHAPES[name][0]], SHAPES[name][2]
