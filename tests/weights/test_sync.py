@@ -57,7 +57,7 @@ def setup(request, shared_model, tmp_path_factory):
     first, second = (shared_model(family, seed=seed, **options) for seed in (0, 1))
     with editing(third := shutil.copytree(second, work / "third")) as tensors:
         generator = torch.Generator().manual_seed(0)
-        for x in tensors.values():
+        for x in filter(torch.is_floating_point, tensors.values()):
             x += 0.1 * (torch.rand(x.shape, generator=generator) < 0.02)
     with serving(first, work, dtype=dtype, **server) as (_, endpoint):
         yield Setup([first, second, third], parallel, dtype, endpoint, server["tp"])
@@ -118,6 +118,8 @@ def test_one_sync_gives_transformers_logprobs_over_nan_and_with_requests_in_flig
     if sync.get("delta"):
         assert last < 0.1 * dense
     elif sync["transport"] == "sharded":
-        assert whole <= dense == last < 1.25 * whole
+        # Each of a server's ranks holds all of an indexer.
+        copies = sum(x.nbytes for name, x in tensors_in(setup.versions[0]).items() if ".indexer." in name)
+        assert whole <= dense == last < 1.25 * whole + copies * (setup.server_ranks - 1)
     else:
         assert dense == last >= setup.server_ranks * whole

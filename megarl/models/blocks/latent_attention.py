@@ -18,6 +18,7 @@ class LatentAttention(Block):
     """DeepSeek's multi-head latent attention (MLA), which expands keys and values from a low-rank latent."""
 
     latent = True
+    loaded_together = True  # some of SGLang's loaders fuse the two down-projections only within one call
 
     heads: int
     q_rank: int | None  # the width of the queries' latent; None: queries are not compressed
