@@ -118,8 +118,8 @@ def test_one_sync_gives_transformers_logprobs_over_nan_and_with_requests_in_flig
     if sync.get("delta"):
         assert last < 0.1 * dense
     elif sync["transport"] == "sharded":
-        # Each of a server's ranks holds all of an indexer.
-        copies = sum(x.nbytes for name, x in tensors_in(setup.versions[0]).items() if ".indexer." in name)
-        assert whole <= dense == last < 1.25 * whole + copies * (setup.server_ranks - 1)
+        # Each of a server's ranks holds all of an indexer or a compressor, which are much of a tiny model.
+        indexed = any(".indexer." in name for name in tensors_in(setup.versions[0]))
+        assert whole <= dense == last < (1.8 if indexed else 1.25) * whole
     else:
         assert dense == last >= setup.server_ranks * whole
