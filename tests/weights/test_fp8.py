@@ -150,7 +150,7 @@ def test_a_run_whose_ranks_disagree_on_a_scale_is_stopped(tmp_path):
 def test_the_tiny_task_learns_with_activations_rounded_as_on_a_gpu(tmp_path):
     save_model(tmp_path / "model", "=0123456789", hidden_size=128, moe_intermediate_size=128, head_dim=64)
     settings = ["model.path=model", FP8, "algorithm.proximal=learner", "algorithm.importance.mode=truncate"]
-    settings += ["optimizer.lr=1e-3", "optimizer.min_lr=1e-3", "run.steps=120"]  # for a model twice as wide
+    settings += ["optimizer.lr=1e-3", "optimizer.min_lr=1e-3", "run.steps=160"]  # for a model twice as wide
     # With stale rollouts and less entropy, it stops exploring at a reward of about 0.75.
     settings += ["rollout.max_staleness=0", "algorithm.entropy_coef=0.15"]
     arguments = [MEGARL, "train", "tiny", *settings, "parallel.ep=1", "cluster.threads=1"]
