@@ -39,7 +39,8 @@ def test_the_section_knows_megatrons_fields_and_refuses_those_that_are_derived(m
     configs.append(make_config(model("llama"), learner={"recompute": True}))
     [(fields, derived, tuning)] = run_ranks(1, field_names, configs)
     assert field_types().keys() == fields >= derived | tuning
-    assert {name for name in derived if not refusal(name)} == set()
+    # Only some blocks derive this one, and other models may set it.
+    assert {name for name in derived if not refusal(name)} == {"cp_comm_type"}
     assert {name for name in tuning if refusal(name)} == set()
 
 

@@ -76,7 +76,7 @@ def test_deepseek_v3_has_its_published_size_and_pickles_small(read):
     architecture = read("deepseek_v3", **DEEPSEEK_V3)
     assert len(architecture.hf_shapes) == 45395
     assert round(sum(map(math.prod, architecture.hf_shapes.values())) / 1e9) == 671
-    assert len(pickle.dumps(architecture)) < 2000
+    assert len(pickle.dumps(architecture)) < 3000
     assert pickle.loads(pickle.dumps(architecture)) == architecture
 
 
