@@ -29,7 +29,7 @@ _REFUSED = {
         moe_shared_expert_intermediate_size moe_shared_expert_gate moe_router_*topk* moe_router_num_groups
         moe_router_score_function moe_router_pre_softmax moe_router_*bias* linear_*_dim linear_num_*_heads
         mamba_head_dim mamba_state_dim mamba_num_* dsa_indexer_* csa_* output_projection_*
-        hash_moe_vocab_size mhc_num_* mhc_norm_* mhc_sinkhorn_* dsa_kernel_backend
+        hash_moe_vocab_size mhc_num_* mhc_norm_* mhc_sinkhorn_*
     """,
     "is derived from the parallel section": """
         *_model_parallel_size *context_parallel* sequence_parallel expert_tensor_parallel_size *_shards

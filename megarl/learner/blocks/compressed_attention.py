@@ -72,7 +72,6 @@ class CompressedAttentionBuilder(BlockBuilder[CompressedAttention]):
             "dsa_indexer_n_heads": block.index_heads,
             "dsa_indexer_head_dim": block.index_dim,
             "dsa_indexer_topk": block.top_keys,
-            "dsa_kernel_backend": "cudnn" if self.config.run.device == "cuda" else "none",
             "attention_cp_layout": "contiguous",
             "linear_cp_layout": "contiguous",
             "enable_mhc_connections": True,
@@ -80,6 +79,9 @@ class CompressedAttentionBuilder(BlockBuilder[CompressedAttention]):
             "mhc_sinkhorn_iterations": block.streams.iterations,
             "mhc_norm_eps_inside_sqrt": True,  # as transformers has it
         }
+
+    def tuning(self) -> dict[str, Any]:
+        return {"dsa_kernel_backend": "cudnn" if self.config.run.device == "cuda" else "none"}
 
     def spec(self, parts: LayerParts) -> ModuleSpec:
         if self.config.run.device == "cpu":
