@@ -14,16 +14,18 @@ from megarl.cluster.raylet import SAME_PRIORITY, ray_settings, start_raylet
 from megarl.config.schema import Config
 from megarl.errors import MegarlError, RolloutFailure
 from megarl.processes.child import Child
+from megarl.processes.network import LOOPBACK
 from megarl.rundir.folder import RunFolder
 
 _NOTICE_SECONDS = 2  # for a node's process to end, once its raylet has
+_CONNECT_TRIES = 3  # of 40 s each
 
 
 @contextlib.contextmanager
 def ray_cluster(
     config: Config, ranks: Ranks, folder: RunFolder, cleanup: contextlib.ExitStack
 ) -> Iterator[None]:
-    """Connect every rank to Ray. Enter it before anything imports ray, which reads settings on import.
+    """Connect every rank to Ray.
 
     Stopping this machine's Ray node is left to `cleanup`, which runs after any error has been reported.
     Otherwise the other ranks would fail for want of Ray, and their errors might hide the real one.
@@ -33,6 +35,12 @@ def ray_cluster(
         address, node = _start_private(config, ranks, folder, cleanup)
     namespace = ranks.run_on_rank0(lambda: f"megarl-{secrets.token_hex(8)}")
     import ray
+    from ray._private import ray_constants
+
+    # Ray reads these two from the environment as it is imported, which the user's code may have done by now.
+    ray_constants.NUM_REDIS_GET_RETRIES = _CONNECT_TRIES
+    if not config.cluster.ray_address:
+        ray_constants.ENABLE_RAY_CLUSTER = ranks.host != LOOPBACK  # see `ray_settings`
 
     # The workers of a cluster that the user has started do not inherit our environment.
     workers = {"env_vars": SAME_PRIORITY} if config.cluster.ray_address else None

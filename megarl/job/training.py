@@ -16,7 +16,6 @@ from megarl.config.section import Every
 from megarl.cpu.compiler import skip_compiler
 from megarl.inference.sglang_flags import server_ranks
 from megarl.job.exports import Exports
-from megarl.job.held_out_loss import HeldOutLoss
 from megarl.job.preflight import Job
 from megarl.models import Architecture
 from megarl.models.boxes import Shard
@@ -58,6 +57,7 @@ def train(
     """After `import_learner`: load the learner, connect it to the rollout side, and run the loop."""
     config, architecture, model = job.config, job.architecture, resume_point.model
     with monitor.phase("load"):
+        from megarl.job.held_out_loss import HeldOutLoss
         from megarl.learner.learner import Learner
         from megarl.loop import Loop
         from megarl.rollout.client import BatchShard, RolloutClient

@@ -1,4 +1,4 @@
-"""Roles that have no use for torch do not import it, as that takes seconds and hundreds of megabytes."""
+"""What each role leaves unimported. torch alone takes seconds and hundreds of megabytes."""
 
 import json
 import os
@@ -51,3 +51,8 @@ def test_a_worker_tokenises_alike_without_torch(moe_model):
     ids = tokenizer.pretrained.encode(text)
     expected = [type(tokenizer.pretrained).__name__, ids, tokenizer.decode(ids), sorted(tokenizer.stop_ids)]
     assert json.loads(run_without_torch(WORKER, moe_model, text, *FAMILIES.keys() - {"kimi_k2"})) == expected
+
+
+def test_a_rank_does_not_import_ray_before_it_has_made_rays_settings():
+    program = "import sys, megarl.job.rank, megarl.job.launch; sys.exit('ray' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

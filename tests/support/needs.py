@@ -7,8 +7,10 @@ import subprocess
 
 import pytest
 
-# torchrun's own store listens on every interface, so it is given a network with nothing else in it.
-ISOLATED = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+# A network with nothing else in it, as torchrun's own store listens on every interface. It has an address
+# and a default route that lead nowhere, so that a library which prefers those to loopback shows it.
+_NETWORK = "ip link set lo up && ip addr add 192.0.2.1 dev lo && ip route add default dev lo src 192.0.2.1"
+ISOLATED = ["unshare", "--net", "--map-root-user", "sh", "-c", f'{_NETWORK} && exec "$@"', "-"]
 
 _ALLOW_NAMESPACES = (
     "allow user namespaces (on Ubuntu `sysctl kernel.apparmor_restrict_unprivileged_userns=0`; "

@@ -1,0 +1,41 @@
+import sys
+
+import pytest
+
+from tests.support.needs import ISOLATED
+from tests.support.runs import Command
+
+pytestmark = [pytest.mark.engines, pytest.mark.needs("namespaces")]
+
+DRIVER = """
+import contextlib, pathlib, signal, sys
+import ray  # before its settings are made, as a user's reward may import it
+from megarl.cluster.ranks import Ranks
+from megarl.cluster.ray_cluster import ray_cluster
+from megarl.job.preflight import check_job
+from megarl.rundir.folder import RunFolder
+
+config, folder = check_job("tiny", sys.argv[1:]).config, RunFolder(pathlib.Path("run"))
+folder.logs.mkdir(parents=True)
+signal.alarm(180)  # Ray by itself would try for a quarter of an hour
+with contextlib.ExitStack() as cleanup, ray_cluster(config, Ranks(config), folder, cleanup):
+    print("connected to", ray.get_runtime_context().gcs_address)
+"""
+
+
+def connect(folder, *overrides):
+    place = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+    arguments = [*ISOLATED, sys.executable, "-c", DRIVER, *overrides]
+    with Command(arguments, folder / "out", **place, **meeting) as command:
+        command.wait()
+    return command.output
+
+
+def test_a_private_cluster_stays_on_loopback_when_ray_was_imported_early(tmp_path):
+    assert "connected to 127.0.0.1:" in connect(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_cluster_that_is_not_there_is_an_error_within_three_minutes(tmp_path):
+    assert "cannot reach Ray at 127.0.0.1:6379" in connect(tmp_path, "cluster.ray_address=127.0.0.1:6379")
