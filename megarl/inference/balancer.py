@@ -58,6 +58,7 @@ class Grant:
     footprint: tuple[Prefix, int]
     prefill: asyncio.Event | None  # the group's prefill, which the request must wait for unless it `leads`
     leads: bool
+    alone: bool  # the request must not join a batch
 
 
 @dataclass(eq=False)
@@ -70,6 +71,7 @@ class Ticket:
     order: tuple[tuple[int, ...], int]
     sampled: int = 0
     avoid: Endpoint | None = None  # where it has just failed; chosen only if there is no other server
+    alone: bool = False  # a batch that it was in has been refused
     grant: Grant | None = None
     granted: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -253,7 +255,9 @@ class LoadBalancer:
         if is_shared and footprint[0].length >= _WORTH_PREFILLING_ONCE:
             leads = (cache, prefix) not in affinity.prefills
             prefill = affinity.prefills.setdefault((cache, prefix), asyncio.Event())
-        ticket.grant = Grant(cache, 1 if leads else tokens, self.version, footprint, prefill, leads)
+        ticket.grant = Grant(
+            cache, 1 if leads else tokens, self.version, footprint, prefill, leads, ticket.alone
+        )
         ticket.granted.set()
         return True
 

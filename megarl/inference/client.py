@@ -35,6 +35,7 @@ from megarl.config.rollout import RolloutConfig
 from megarl.config.sync import PauseMode
 from megarl.errors import MegarlError
 from megarl.inference.balancer import Grant, LoadBalancer, Session, Ticket
+from megarl.inference.batching import BatchRefused, Body, RequestBatcher
 from megarl.inference.generation import Generation, SamplingParams
 from megarl.inference.kv_budget import KVCache
 from megarl.inference.stopwatch import Stopwatch
@@ -105,6 +106,7 @@ class InferenceClient:
         self._running = _RequestGauge()  # from being sent until the server begins to answer
         self._unsettled = _RequestGauge()  # until the answer is in its `Generation`
         self._readers, self._decoder = asyncio.Semaphore(_READERS), ThreadPoolExecutor(1)
+        self._batcher = RequestBatcher(self._request, Rejected)
         # Close idle connections before SGLang does, or a request could be sent on one that it is closing.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
         timeout = aiohttp.ClientTimeout(total=config.request_timeout)
@@ -127,11 +129,11 @@ class InferenceClient:
 
     async def score(self, tokens: list[int], first: int, session: Session) -> list[float]:
         """The server's logprobs of `tokens[first:]`, at temperature 1. It raises as `complete` does."""
-        body: dict[str, Any] = {"input_ids": tokens, "sampling_params": {"max_new_tokens": 0}}
+        body: Body = {"input_ids": tokens, "sampling_params": {"max_new_tokens": 0}}
         body |= {"return_logprob": True, "logprob_start_len": first - 1}
 
         async def ask(grant: Grant) -> list[float]:
-            reply = await self._exchange(grant, body, _parse)
+            reply = await self._exchange(grant, body, _checked)
             logprobs = [logprob for logprob, *_ in reply["meta_info"].get("input_token_logprobs", ())][1:]
             if len(logprobs) != len(tokens) - first or None in logprobs:
                 raise _Failed("it did not return a logprob for each token")
@@ -144,6 +146,7 @@ class InferenceClient:
         """Make the servers ready for new weights, and send no more until the balancer is resumed."""
         if self._in_place:
             self.balancer.pause()
+            await self._batcher.flush()
             await asyncio.gather(*map(self._await_prefills, self._running.caches))
         else:
             await self._abort()
@@ -168,6 +171,7 @@ class InferenceClient:
         SGLang's own pause would abort requests too, but sleeps for a second if it finds any.
         """
         self.balancer.pause()
+        await self._batcher.flush()
         while self._running.caches:  # Repeat, as an abort misses requests that have not reached the server.
             servers = {cache.server for cache in self._running.caches}
             await asyncio.gather(*(self._try(s, "abort_request", {"abort_all": True}) for s in servers))
@@ -191,6 +195,8 @@ class InferenceClient:
             try:
                 with self._unsettled.counting(grant.cache):
                     return await send(grant)
+            except BatchRefused:
+                ticket.alone = True
             except TimeoutError:
                 # The balancer took the server out of service. That does not count against this request.
                 self.counts.retries += 1
@@ -217,17 +223,23 @@ class InferenceClient:
             if self._in_place:
                 generation.correct_versions(before, grant.version, late=grant.cache.server.capacity.overlaps)
 
-    async def _exchange[T](self, grant: Grant, body: dict[str, Any], decode: Callable[[bytes], T]) -> T:
+    async def _exchange[T](self, grant: Grant, body: Body, decode: Callable[[Body], T]) -> T:
         """Send a request, and decode its reply in a thread, as a sync may need this event loop meanwhile."""
-        server, body = grant.cache.server, body | _placement(grant.cache)
+        send = self._request if grant.alone else self._batcher.request
+        async with self.balancer.while_in_service(grant.cache.server):
+            reply = await send(grant.cache, body)
+        return await asyncio.get_running_loop().run_in_executor(self._decoder, decode, reply)
+
+    async def _request(self, cache: KVCache, body: Body) -> Any:
+        """Post one request or a batch of them, and parse the reply."""
         async with contextlib.AsyncExitStack() as reading:
-            async with self.balancer.while_in_service(server):
-                with self._plain_errors():
-                    with self._running.counting(grant.cache):
-                        response = await reading.enter_async_context(self._post(server, "generate", body))
-                    await reading.enter_async_context(self._readers)
-                    data = await _read(response)
-            return await asyncio.get_running_loop().run_in_executor(self._decoder, decode, data)
+            with self._plain_errors():
+                with self._running.counting(cache):
+                    posting = self._post(cache.server, "generate", body | _placement(cache))
+                    response = await reading.enter_async_context(posting)
+                await reading.enter_async_context(self._readers)
+                data = await _read(response)
+            return await asyncio.get_running_loop().run_in_executor(self._decoder, _parse, data)
 
     def _count(self, generation: Generation, before: int, meta: dict[str, Any]) -> None:
         read = len(generation.prompt) + before - meta["cached_tokens"]
@@ -238,14 +250,14 @@ class InferenceClient:
         self.counts.generated_tokens += len(generation.tokens) - before
         self.counts.retractions += meta.get("num_retractions", 0)  # an aborted request's reply may lack it
 
-    async def _try(self, server: Endpoint, route: str, body: dict[str, Any]) -> None:
+    async def _try(self, server: Endpoint, route: str, body: Body) -> None:
         """Make a call of a pause. If the server is gone, its requests and its sync fail by themselves."""
         with contextlib.suppress(aiohttp.ClientError, TimeoutError):
             async with asyncio.timeout(_PAUSE_TIMEOUT_SECONDS), self._post(server, route, body) as response:
                 await response.read()
 
     def _post(
-        self, server: Endpoint, route: str, body: dict[str, Any]
+        self, server: Endpoint, route: str, body: Body
     ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
         key = server.api_key if route == "generate" else server.admin_key
         return self._http.post(f"{server.url}/{route}", json=body, headers={"Authorization": f"Bearer {key}"})
@@ -274,11 +286,14 @@ async def _read(response: aiohttp.ClientResponse) -> bytes:
     raise (Rejected if response.status == 400 else _Failed)(text)
 
 
-def _parse(data: bytes) -> dict[str, Any]:
+def _parse(data: bytes) -> Any:
     try:
-        reply: dict[str, Any] = json.loads(data)
+        return json.loads(data)
     except ValueError as error:
         raise _Failed(f"its reply is not JSON: {error}") from None
+
+
+def _checked(reply: Body) -> Body:
     reason = reply["meta_info"]["finish_reason"]
     # SGLang reports errors as aborts too. Unlike the abort of a pause, they have a status code.
     if reason["type"] == "abort" and reason.get("status_code"):
@@ -286,7 +301,7 @@ def _parse(data: bytes) -> dict[str, Any]:
     return reply
 
 
-def _extend(generation: Generation, sampling: SamplingParams, data: bytes) -> Any:
+def _extend(generation: Generation, sampling: SamplingParams, reply: Body) -> Any:
     """Decode a reply into its generation, and return its `meta_info`."""
-    generation.extend(reply := _parse(data), sampling)
+    generation.extend(_checked(reply), sampling)
     return reply["meta_info"]

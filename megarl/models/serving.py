@@ -54,3 +54,4 @@ class ReplyFormat:
     answer_opening: str = ""  # what follows the reasoning if no tool is called
     call_end: str = ""  # a stop token that the parser needs to see
     thought_field: str | None = None  # the field of a message in which the template wants its reasoning
+    header_end: str = ""  # ends the header with which an answer with no reasoning begins

@@ -13,10 +13,11 @@ from megarl.config.rollout import RolloutConfig
 from megarl.errors import MegarlError
 from megarl.inference import client as client_module
 from megarl.inference.balancer import ServerAffinity, Session
+from megarl.inference.batching import LONGEST_BATCHED
 from megarl.inference.client import InferenceClient, Rejected
 from megarl.inference.generation import Generation, RouteFormat, SamplingParams
 from tests.end_to_end import oracle
-from tests.support.servers import post, proxy
+from tests.support.servers import post, proxy, requests_in
 
 pytestmark = pytest.mark.engines
 
@@ -94,6 +95,44 @@ def test_groups_are_spread_by_load_and_each_stays_on_one_server(server):
         return [sorted(body["input_ids"][0] for body in seen) for seen in (at_a, at_b)]
 
     assert asyncio.run(scenario()) == [[5, 5, 5, 7, 7, 7], [6, 6, 6, 8, 8, 8]]
+
+
+def test_short_requests_share_a_call_and_get_what_they_would_alone(server, monkeypatch):
+    calls, send = [], InferenceClient._post
+    monkeypatch.setattr(InferenceClient, "_post", lambda *given: calls.append(given[-1]) or send(*given))
+    long = dataclasses.replace(SHORT, max_new_tokens=LONGEST_BATCHED + 1)
+    together, alone = ([Generation([5] * (n + 1), n) for n in range(5)] for _ in range(2))
+
+    async def scenario():
+        async with client_of([server]) as client:
+            pairs = zip(together, [SHORT, SHORT, SHORT, long, long], strict=True)
+            await asyncio.gather(*(client.complete(*pair, Session()) for pair in pairs))
+            assert sorted(len(requests_in(body)) for body in calls) == [1, 1, 3]
+            for generation in alone:
+                await client.complete(generation, SHORT, Session())
+
+    asyncio.run(scenario())
+    for ours, expected in zip(together, alone, strict=True):
+        assert ours.tokens[:4] == expected.tokens
+        assert ours.logprobs[:4] == pytest.approx(expected.logprobs, abs=1e-5)
+        assert np.array_equal(np.sort(ours.routes[0][: len(ours.prompt) + 3]), np.sort(expected.routes[0]))
+
+
+def test_a_request_that_is_refused_or_cancelled_leaves_the_rest_of_its_batch_whole(server):
+    generations = [Generation([5], seed) for seed in range(3)]
+    samplings = SHORT, SHORT, dataclasses.replace(SHORT, top_k=0)
+
+    async def scenario():
+        async def cancel_the_first(_):
+            tasks[0].cancel()
+
+        async with proxy(server, cancel_the_first) as (watched, _), client_of([watched]) as client:
+            pairs = zip(generations, samplings, strict=True)
+            tasks = [asyncio.create_task(client.complete(*pair, Session())) for pair in pairs]
+            return await asyncio.gather(*tasks, return_exceptions=True)
+
+    assert list(map(type, asyncio.run(scenario()))) == [asyncio.CancelledError, type(None), Rejected]
+    assert [len(generation.tokens) for generation in generations] == [0, 4, 0]
 
 
 async def never_answer(_):

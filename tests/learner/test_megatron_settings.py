@@ -28,9 +28,11 @@ def field_names(configs):
     from megarl.learner.transformer_config import derived_fields, tuning_fields
 
     pairs = [(config, read_architecture(Path(config.model.path))) for config in configs]
-    derived, tuning = (
-        {name for pair in pairs for name in get(*pair)} for get in (derived_fields, tuning_fields)
-    )
+    derived, tuning = set(), set()
+    for config, architecture in pairs:
+        refused_by_blocks = {name for block in architecture.distinct_blocks for name in block.refused_fields}
+        derived |= derived_fields(config, architecture).keys() - refused_by_blocks
+        tuning |= tuning_fields(config, architecture).keys()
     return {field.name for field in dataclasses.fields(MLATransformerConfig)}, derived, tuning
 
 
@@ -39,8 +41,7 @@ def test_the_section_knows_megatrons_fields_and_refuses_those_that_are_derived(m
     configs.append(make_config(model("llama"), learner={"recompute": True}))
     [(fields, derived, tuning)] = run_ranks(1, field_names, configs)
     assert field_types().keys() == fields >= derived | tuning
-    # Only some blocks derive this one, and other models may set it.
-    assert {name for name in derived if not refusal(name)} == {"cp_comm_type"}
+    assert {name for name in derived if not refusal(name)} == set()
     assert {name for name in tuning if refusal(name)} == set()
 
 

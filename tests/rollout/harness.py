@@ -13,6 +13,7 @@ from megarl.job.preflight import check_job
 from megarl.records import Endpoint
 from megarl.rollout.worker import Worker
 from tests.support.runs import ROOT, write_job
+from tests.support.servers import requests_in
 
 MODEL = ROOT / "tests/checkpoint/format-1/model"  # one MoE layer, of 4 experts and top-2
 
@@ -61,16 +62,20 @@ class ScriptedServer:
         self._ended.put_nowait("was killed")
 
     async def _generate(self, request):
-        self.requests.append(body := await request.json())
+        self.requests.extend(requests := requests_in(body := await request.json()))
         if self.statuses:
             return web.Response(status=self.statuses.pop(0), text="scripted")
+        replies = await asyncio.gather(*map(self._reply, requests))
+        return web.json_response(replies[0] if requests == [body] else replies)
+
+    async def _reply(self, body):
         params, reason, known = body["sampling_params"], "length", len(body["input_ids"])
         count = params["max_new_tokens"]
         if self.stalls:
             self.stalled += 1
             await self._aborted.wait()
             count, reason = 2, "abort"
-        digits = np.random.default_rng(params["sampling_seed"]).integers(3, 12, 256)
+        digits = np.random.default_rng(params.get("sampling_seed")).integers(3, 12, 256)
         rows = known + count - 1 - body.get("routed_experts_start_len", 0)
         meta = {
             "finish_reason": {"type": reason},
@@ -79,7 +84,7 @@ class ScriptedServer:
             "weight_versions": [{"version": str(self.version), "start": 0, "end": count}],
             "routed_experts": base64.b64encode(np.array([[0, 3]] * rows, "<i4").tobytes()).decode(),
         }
-        return web.json_response({"output_ids": digits[known : known + count].tolist(), "meta_info": meta})
+        return {"output_ids": digits[known : known + count].tolist(), "meta_info": meta}
 
     async def _abort(self, _):
         self._aborted.set()

@@ -91,14 +91,14 @@ def test_each_drop_has_its_reason_and_each_failure_is_counted(tmp_path, monkeypa
             server.statuses = [500]
             drops = [await worker.collect(DRAW, prompt, None) for prompt in prompts.values()]
             counts, notices = await worker.counts(), await worker.notices()
-            server.statuses = [400] * 3
+            server.statuses = [400] * 4  # for the group's batch, and then each request alone
             return [*drops, await worker.collect(DRAW, PROMPT, None)], counts, notices
 
     drops, counts, notices = asyncio.run(scenario())
     assert [drop.reason for drop in drops] == [*prompts, "rejected"]
     assert (drops[2].reward, drops[3].detail) == (1.0, "it is number five")
     assert (counts.scored_responses, counts.reward_failures) == (9, Counter(error=3))
-    assert counts.request_retries == 1
+    assert counts.request_retries == 3  # of the batch that failed
     assert ["cannot score this" in notice for notice in notices] == [True]
 
 

@@ -54,15 +54,24 @@ def post(endpoint, route, **body):
         return json.loads(reply.read() or "null")
 
 
+def requests_in(body):
+    """The requests of a batch, or else the body itself."""
+    if not isinstance(body.get("sampling_params"), list):
+        return [body]
+    pairs = zip(body["input_ids"], body["sampling_params"], strict=True)
+    return [body | {"input_ids": ids, "sampling_params": params} for ids, params in pairs]
+
+
 @contextlib.asynccontextmanager
 async def proxy(server, meddle=None, name="proxy"):
     """`meddle(body)` may change a request, or answer it. Yields the endpoint and the requests seen."""
     seen = []
 
     async def handle(request):
-        seen.append(body := await request.json())
-        if meddle and (answer := await meddle(body)) is not None:
-            return answer
+        seen.extend(requests := requests_in(body := await request.json()))
+        for each in requests:
+            if meddle and (answer := await meddle(each)) is not None:
+                return answer
         headers = {"Authorization": request.headers["Authorization"]}
         async with aiohttp.request("POST", server.url + request.path, json=body, headers=headers) as reply:
             return web.Response(status=reply.status, body=await reply.read())

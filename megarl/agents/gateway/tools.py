@@ -83,7 +83,11 @@ class ToolParser:
         longer match the sampled tokens. But a template that keeps reasoning apart refuses such text.
         """
         if field := self.replies.thought_field:
-            answer = reply.answer.rpartition("<|message|>")[2]  # a reply with no reasoning names its channel
+            answer = (
+                reply.answer.rpartition(self.replies.header_end)[2]
+                if self.replies.header_end
+                else reply.answer
+            )
             return reply.message | {field: reply.reasoning.thought, "content": answer}
         return {"role": "assistant", "content": text}
 

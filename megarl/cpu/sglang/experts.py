@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megarl.cpu.sglang.products import linear
+from megarl.cpu.sglang.products import grouped_linear
 
 
 def _gated(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Any], Tensor]:
@@ -44,23 +44,19 @@ def apply_experts(layer: Any, x: Tensor, topk: Any, config: Any) -> Tensor:
         )
     weights, ids, _ = topk  # [tokens, top-k]
     remote, *counts = (ids.flatten() + 1).bincount(minlength=1).tolist()
-    choices = ids.flatten().argsort(stable=True)[remote:]  # sorted by expert
+    choices = ids.flatten().argsort(stable=True)  # sorted by expert
     if not counts:
         return torch.zeros_like(x)
-    tokens = choices // ids.shape[1]
-    hidden = _by_expert(x[tokens], counts, layer.w13_weight, getattr(layer, "w13_weight_bias", None))
-    hidden = ACTIVATIONS[config.activation](hidden, config)
-    outputs = _by_expert(hidden, counts, layer.w2_weight, getattr(layer, "w2_weight_bias", None))
-    weighted = outputs.float() * weights.flatten()[choices, None]
-    return weighted.new_zeros(x.shape).index_add_(0, tokens, weighted).to(x.dtype)
-
-
-def _by_expert(x: Tensor, counts: list[int], weights: Tensor, biases: Tensor | None) -> Tensor:
-    """Expert e's linear layer, applied to the next `counts[e]` rows of x."""
-    return torch.cat(
-        [
-            linear(rows, weights[e], None if biases is None else biases[e])
-            for e, rows in enumerate(x.split(counts))
-            if counts[e]
-        ]
+    tokens = choices[remote:] // ids.shape[1]
+    hidden = grouped_linear(
+        x.index_select(0, tokens), counts, layer.w13_weight, getattr(layer, "w13_weight_bias", None)
     )
+    hidden = ACTIVATIONS[config.activation](hidden, config)
+    outputs = grouped_linear(hidden, counts, layer.w2_weight, getattr(layer, "w2_weight_bias", None))
+    local = ids >= 0
+    rows = choices.argsort().view_as(ids)[local] - remote  # where each choice's output is
+    offsets = F.pad(local.sum(dim=1).cumsum(0), (1, -1))
+    sums = F.embedding_bag(
+        rows, outputs.float(), offsets, mode="sum", per_sample_weights=weights[local].float()
+    )
+    return sums.to(x.dtype)

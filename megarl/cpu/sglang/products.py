@@ -25,25 +25,27 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, up to rounding, in the forms that a CPU's BLAS is fast at."""
     if weight.numel() < _SMALL_WEIGHT and weight.dtype == torch.float32:
         return F.linear(x, weight, bias)
-    rows = x.reshape(-1, x.shape[-1]).float()
-    if weight.dtype == torch.float32:
-        out = _times_transposed(rows, weight)
-    else:  # most CPUs have no half-precision arithmetic, and torch's emulation is several times slower
-        blocks = weight.split(max(_BLOCK // weight.shape[1], 1))
-        out = torch.cat([_times_transposed(rows, block.float()) for block in blocks], dim=1)
+    out = _times_transposed(x.reshape(-1, x.shape[-1]).float(), weight)
     if bias is not None:
         out += bias
     return out.to(x.dtype).contiguous().view(*x.shape[:-1], len(weight))
 
 
+def grouped_linear(x: Tensor, counts: list[int], weights: Tensor, biases: Tensor | None) -> Tensor:
+    """Linear layer e, applied to the next `counts[e]` rows of x."""
+    groups = zip(x.float().split(counts), weights, counts, strict=False)  # the last experts may have no count
+    out = torch.cat([_times_transposed(rows, weight) for rows, weight, count in groups if count])
+    if biases is not None:
+        out += biases[: len(counts)].repeat_interleave(torch.tensor(counts), dim=0)
+    return out.to(x.dtype)
+
+
 def _times_transposed(x: Tensor, weight: Tensor) -> Tensor:
-    """x @ weight.T. For few rows, oneDNN with the weight as its left operand streams that fastest."""
-    rows = len(x)
-    if rows > _FEW_ROWS:
-        return x @ weight.T
-    padding = -rows % (2 if rows <= 2 else 4 if rows <= 4 else 8)  # it has no fast kernel for the rest
-    padded = F.pad(x, (0, 0, 0, padding)) if padding else x
-    return torch.ops.mkldnn._linear_pointwise(weight, padded, None, "none", [], "").T[:rows]
+    """x @ weight.T in float32. For few rows, BLAS streams the weight fastest as its left operand."""
+    if weight.dtype != torch.float32:  # most CPUs lack half precision, and torch's emulation is far slower
+        blocks = weight.split(max(_BLOCK // weight.shape[1], 1))
+        return torch.cat([_times_transposed(x, block.float()) for block in blocks], dim=1)
+    return F.linear(x, weight) if x.shape[0] > _FEW_ROWS else F.linear(weight, x).t()
 
 
 def _with_linear_head(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:

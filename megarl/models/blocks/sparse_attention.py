@@ -21,6 +21,7 @@ class SparseAttention(LatentAttention):
     # Megatron's kernels choose keys within ranges of rows, and a prefix tree's paths are not ranges.
     unshareable = "sparse attention"
     gpu_packages = (GpuPackage("TileLang", "tilelang", "sparse-attention"),)
+    refused_fields = dict.fromkeys(["cp_comm_type"], "sparse attention gathers all keys")
 
     index_heads: int
     index_dim: int

@@ -37,6 +37,7 @@ def read(hf_config: HFConfig) -> Architecture:
             "gpt-oss",
             ("<|channel|>analysis<|message|>", "<|end|>"),
             answer_opening="<|start|>assistant<|channel|>final<|message|>",
+            header_end="<|message|>",
             call_end="<|call|>",
             thought_field="thinking",
         ),
