@@ -13,7 +13,7 @@ from tests.support.runs import MEGARL, ROOT, Command, read_lines
 pytestmark = pytest.mark.engines
 
 SMALL = """
-    run.device=cpu run.steps=2 parallel.tp=1 parallel.pp=1 parallel.ep=1 cluster.learner_ranks=1
+    run.device=cpu run.steps=2 parallel.tp=1 parallel.pp=1 parallel.cp=1 parallel.ep=1 cluster.learner_ranks=1
     rollout.prompts_per_step=2 rollout.max_new_tokens=8 rollout.workers=1 rollout.max_staleness=0
     reward.function=tests.support.rewards:noisy_reward optimizer.lr=1e-3 cluster.threads=1
     rollout.servers.count=1 rollout.servers.tp=1 rollout.servers.ep=1 rollout.servers.nodes=1
@@ -68,7 +68,7 @@ def test_the_quickstart_learns(tmp_path):
 )
 def test_every_other_recipe_trains_when_made_small(tmp_path, name):
     family = SHAPES[name][0] if name in SHAPES else {"smollm2": "llama", "granite": "granitemoe"}[name]
-    model = make_model(family, tmp_path / "small", num_hidden_layers=2)
+    model = make_model(family, tmp_path / "small")
     overrides = [*recipe_overrides(name, tmp_path, model), f"model.path={model}", *SMALL.split()]
     arguments = [*rehearsed(name), *overrides] if name in SHAPES else [MEGARL, "train", name, *overrides]
     with Command(arguments, tmp_path / "console.txt") as command:

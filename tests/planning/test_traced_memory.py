@@ -14,7 +14,8 @@ FIRST, LAST = 0, -1
 
 
 def check_plan(trace):
-    print(f"planned {trace.planned.total / 2**30:.2f} GiB, traced {trace.peak.bytes / 2**30:.2f}")
+    sizes = trace.planned.total, trace.peak.bytes, trace.planned.activations, trace.activations
+    print("planned and traced GiB, in all and of activations:", *(f"{size / 2**30:.2f}" for size in sizes))
     assert trace.planned.total >= trace.peak.bytes, str(trace.peak)
     assert trace.planned.activations == pytest.approx(trace.activations, rel=0.25), str(trace.steps[-1])
 
