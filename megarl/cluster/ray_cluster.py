@@ -18,7 +18,7 @@ from megarl.processes.network import LOOPBACK
 from megarl.rundir.folder import RunFolder
 
 _NOTICE_SECONDS = 2  # for a node's process to end, once its raylet has
-_CONNECT_TRIES = 3  # of 40 s each
+_CONNECT_TRIES = 3  # of 40 s each; Ray's own 20 would take a quarter of an hour
 
 
 @contextlib.contextmanager
@@ -30,18 +30,15 @@ def ray_cluster(
     Stopping this machine's Ray node is left to `cleanup`, which runs after any error has been reported.
     Otherwise the other ranks would fail for want of Ray, and their errors might hide the real one.
     """
+    os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", str(_CONNECT_TRIES))
     address, node = config.cluster.ray_address, None
     if not address:
         address, node = _start_private(config, ranks, folder, cleanup)
     namespace = ranks.run_on_rank0(lambda: f"megarl-{secrets.token_hex(8)}")
     import ray
-    from ray._private import ray_constants
 
-    # Ray reads these two from the environment as it is imported, which the user's code may have done by now.
-    ray_constants.NUM_REDIS_GET_RETRIES = _CONNECT_TRIES
     if not config.cluster.ray_address:
-        ray_constants.ENABLE_RAY_CLUSTER = ranks.host != LOOPBACK  # see `ray_settings`
-
+        _apply_settings(ranks.host)
     # The workers of a cluster that the user has started do not inherit our environment.
     workers = {"env_vars": SAME_PRIORITY} if config.cluster.ray_address else None
     try:
@@ -66,6 +63,16 @@ def ray_cluster(
     ranks.barrier()  # Ray kills a rank that is still connected when its node stops
     if ranks.is_rank0:
         ClusterFile(folder).remove()
+
+
+def _apply_settings(host: str) -> None:
+    """Make Ray see `ray_settings`. It reads them on import, and the user's code may have imported it."""
+    from ray import _raylet
+    from ray._private import ray_constants
+
+    ray_constants.ENABLE_RAY_CLUSTER = host != LOOPBACK
+    _raylet.Config.initialize("")
+    _raylet.AuthenticationTokenLoader.instance().reset_cache()
 
 
 def _start_private(

@@ -71,7 +71,7 @@ class Ticket:
     order: tuple[tuple[int, ...], int]
     sampled: int = 0
     avoid: Endpoint | None = None  # where it has just failed; chosen only if there is no other server
-    alone: bool = False  # a batch that it was in has been refused
+    alone: bool = False  # it has failed, perhaps because of its batch
     grant: Grant | None = None
     granted: asyncio.Event = field(default_factory=asyncio.Event)
 

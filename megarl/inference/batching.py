@@ -1,7 +1,8 @@
 """Sending short requests to a server together, as one batch of SGLang's `/generate`.
 
 For a few tokens, HTTP costs the server and the worker more than generation does. But a batch is answered
-only when its last request ends, and keeps all their room until then. So long requests go alone.
+only when its last request ends, and keeps all their room until then. So long requests go alone, and
+short ones only with those of about their length.
 """
 
 import asyncio
@@ -12,7 +13,7 @@ from typing import Any
 from megarl.inference.kv_budget import KVCache
 
 type Body = dict[str, Any]
-type _Kind = tuple[KVCache, tuple[tuple[str, Any], ...]]
+type _Kind = tuple[KVCache, int, tuple[tuple[str, Any], ...]]
 
 LONGEST_BATCHED = 64  # new tokens
 _BATCH_TOKENS = 8192  # of all its requests at their longest, which bounds the reply's size
@@ -46,7 +47,7 @@ class RequestBatcher:
         tokens = len(body["input_ids"]) + new_tokens
         if new_tokens > LONGEST_BATCHED or 2 * tokens > _BATCH_TOKENS:
             return await self._send(cache, body)
-        kind = cache, tuple(item for item in body.items() if item[0] not in _LISTED)
+        kind = cache, new_tokens.bit_length(), tuple(item for item in body.items() if item[0] not in _LISTED)
         batch = self._open.get(kind)
         if batch is None or batch.tokens + tokens > _BATCH_TOKENS:
             batch = self._open[kind] = _Batch()

@@ -44,7 +44,7 @@ from megarl.records import Endpoint
 FIRST_BACKOFF_SECONDS = 0.5
 _ABORT_AGAIN_SECONDS = 0.1
 _PAUSE_TIMEOUT_SECONDS = 5
-_READERS = 4  # replies that are in memory at once. With routes, each may be megabytes.
+_READERS = 4  # replies being read. As many again may wait to be decoded, and with routes each is megabytes.
 
 
 class Rejected(Exception):
@@ -196,6 +196,7 @@ class InferenceClient:
                 with self._unsettled.counting(grant.cache):
                     return await send(grant)
             except BatchRefused:
+                self.counts.retries += 1
                 ticket.alone = True
             except TimeoutError:
                 # The balancer took the server out of service. That does not count against this request.
@@ -208,6 +209,7 @@ class InferenceClient:
                 self.balancer.release(ticket)
                 await asyncio.sleep(FIRST_BACKOFF_SECONDS * 2 ** min(failures, 6))
                 failures, ticket.avoid = failures + 1, server
+                ticket.alone = True  # another request of its batch may have been the cause
 
     async def _stretch(
         self, generation: Generation, sampling: SamplingParams, session: Session, grant: Grant

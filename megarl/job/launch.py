@@ -41,7 +41,8 @@ def run_job(
         resume_point = ranks.run_on_rank0(lambda: prepare_folder(config, folder, store, monitor))
     if resume_point is None or obeys_stop(ranks, folder, monitor, resume_point.step):
         return
-    if ranks.host == LOOPBACK and (config.cluster.server_nodes or ranks.size > ranks.local_size):
+    spread = config.cluster.server_nodes or config.cluster.ray_address or ranks.size > ranks.local_size
+    if ranks.host == LOOPBACK and spread:
         monitor.warn(
             f"this node listens on {LOOPBACK}. If the others are other machines, set GLOO_SOCKET_IFNAME"
         )

@@ -14,7 +14,7 @@ def body(prompt_tokens, **fields):
     return {"input_ids": [5] * prompt_tokens, "sampling_params": {"max_new_tokens": 4}, **fields}
 
 
-def test_a_batch_has_one_cache_equal_fields_and_a_bounded_size():
+def test_a_batch_has_one_cache_equal_fields_like_lengths_and_a_bounded_size():
     sent = []
 
     async def send(_, body):
@@ -26,10 +26,11 @@ def test_a_batch_has_one_cache_equal_fields_and_a_bounded_size():
         batcher = batching.RequestBatcher(send, KeyError)
         requests = [("a", body(3000 + n)) for n in range(4)]
         requests += [("b", body(1)), ("a", body(2, extra_key="1")), ("a", body(5000))]
+        requests.append(("b", body(3, sampling_params={"max_new_tokens": 1})))
         return await asyncio.gather(*(batcher.request(*request) for request in requests))
 
-    assert asyncio.run(scenario()) == [3000, 3001, 3002, 3003, 1, 2, 5000]
-    assert sent == [5000, [3000, 3001], [3002, 3003], 1, 2]
+    assert asyncio.run(scenario()) == [3000, 3001, 3002, 3003, 1, 2, 5000, 3]
+    assert sent == [5000, [3000, 3001], [3002, 3003], 1, 2, 3]
 
 
 def test_a_batch_that_nobody_waits_for_is_given_up():

@@ -88,7 +88,7 @@ def test_each_drop_has_its_reason_and_each_failure_is_counted(tmp_path, monkeypa
 
     async def scenario():
         async with working(tmp_path, *settings, "filter.equal_rewards=true") as (worker, server):
-            server.statuses = [500]
+            server.statuses = [500] * 2  # for a group's batch, and then one of its requests alone
             drops = [await worker.collect(DRAW, prompt, None) for prompt in prompts.values()]
             counts, notices = await worker.counts(), await worker.notices()
             server.statuses = [400] * 4  # for the group's batch, and then each request alone
@@ -98,7 +98,7 @@ def test_each_drop_has_its_reason_and_each_failure_is_counted(tmp_path, monkeypa
     assert [drop.reason for drop in drops] == [*prompts, "rejected"]
     assert (drops[2].reward, drops[3].detail) == (1.0, "it is number five")
     assert (counts.scored_responses, counts.reward_failures) == (9, Counter(error=3))
-    assert counts.request_retries == 3  # of the batch that failed
+    assert counts.request_retries == 3 + 1
     assert ["cannot score this" in notice for notice in notices] == [True]
 
 

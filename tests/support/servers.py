@@ -64,7 +64,10 @@ def requests_in(body):
 
 @contextlib.asynccontextmanager
 async def proxy(server, meddle=None, name="proxy"):
-    """`meddle(body)` may change a request, or answer it. Yields the endpoint and the requests seen."""
+    """`meddle(body)` may answer a call, or change a request that is in no batch.
+
+    Yields the endpoint and the requests seen.
+    """
     seen = []
 
     async def handle(request):
