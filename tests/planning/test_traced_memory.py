@@ -79,6 +79,8 @@ def short_job(folder, model, overrides):
         ("dense", FIRST, "parallel.ep=1 parallel.cp=2 learner.recompute=false"),
         ("dense", FIRST, "parallel.ep=1 parallel.tp=4"),
         ("dense", LAST, "parallel.ep=1 parallel.tp=1 learner.recompute=false"),
+        ("dense", FIRST, "parallel.ep=1 lora.rank=32"),
+        ("qwen", LAST, "lora.rank=32 learner.recompute=false"),
         ("wide_experts", FIRST, "parallel.ep=4"),
     ],
 )

@@ -95,12 +95,13 @@ class Adapter(torch.nn.Module):
         }
 
     def _add_gradient_path(self, linear: Any, args: tuple[Any, ...], output: Any) -> Any:
-        """The weight has the update already. So add zero, through which only the factors get a gradient."""
+        """The weight has the update already. So the output stays, and the factors only get its gradient."""
         if not torch.is_grad_enabled():
             return output
         update = self(args[0].detach(), *args[1:2] * self._routed)
-        zero = update - update.detach()
-        return output + zero if self._routed else (output[0] + zero, *output[1:])
+        if self._routed:
+            return _AsIfAdded.apply(output, update)
+        return _AsIfAdded.apply(output[0], update), *output[1:]
 
     def _by_slot(self, b: Tensor) -> Tensor:
         """B, scaled, with each row in the columns of its slot: [E, out, S x r]."""
@@ -176,3 +177,15 @@ class Adapter(torch.nn.Module):
             axis_fragmentations=None,
             replica_id=(pipeline_replica, 0 if divided else self._group.rank(), data_replica),
         )
+
+
+class _AsIfAdded(torch.autograd.Function):
+    """`output + (update - update.detach())`, without its two temporaries of the output's size."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, update: Tensor) -> Tensor:
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, grad
