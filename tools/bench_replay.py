@@ -23,7 +23,13 @@ from megarl.examples import example_folder
 
 SHAPE = {"num_hidden_layers": 4, "num_experts": 32, "num_experts_per_tok": 4, "initializer_range": 0.1}
 DEFAULTS = ("run.steps=2", "rollout.prompts_per_step=16", "rollout.max_new_tokens=24", "parallel.ep=1")
-FIXED = ("model.dtype=bfloat16", "rollout.max_staleness=0", "optimizer.lr=0.0", "data.eval=null")
+FIXED = (
+    "model.dtype=bfloat16",
+    "rollout.max_staleness=0",
+    "optimizer.lr=0.0",
+    "optimizer.min_lr=0.0",
+    "data.eval=null",
+)
 # Each metric, and how its steps are joined.
 METRICS: dict[str, Callable[[list[float]], float]] = {
     "train/logprob_gap_mean": statistics.fmean,
