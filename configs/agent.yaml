@@ -1,5 +1,5 @@
 # A tiny random Qwen3-MoE learns to call a tool and to report its result, on two CPU cores.
-run: {dir: runs/agent, device: cpu, steps: 40}
+run: {dir: runs/agent, device: cpu, steps: 80}
 model: {path: "${example:drawers}/model"}
 data:
   train: ${example:drawers}/train.jsonl

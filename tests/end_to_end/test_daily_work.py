@@ -42,7 +42,7 @@ def port(folder, model):
         algorithm={"kl_coef": 0.001},
         optimizer={"lr": 0.01, "warmup_steps": 4},
         filter={"equal_rewards": True},
-        eval={"every": {"steps": 2}, "pass_key": "acc"},
+        eval={"every": {"steps": 2}, "pass_key": "acc", "temperature": 1.0},  # greedy would not repeat
         checkpoint={"every": {"steps": 2}, "keep": 9},
         export={"every": {"steps": 1}, "keep": 2, "best": "eval/few/reward"},
         monitor={"dump_routes": False},

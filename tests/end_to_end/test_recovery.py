@@ -1,5 +1,6 @@
 """Runs that are killed, stopped or starved of servers lose nothing."""
 
+import re
 import shutil
 import signal
 from collections import Counter
@@ -17,7 +18,7 @@ ROWS = 10
 FAULTS = Path(__file__).with_name("faults.py")
 SERVER_FAULTS = {
     "kill generating": "warning: restarting",
-    "kill syncing": "which failed a weight sync",
+    "kill syncing": "which (failed a weight sync|stopped)",  # whichever the controller learns first
     "hang generating": "which answered nothing",
 }
 
@@ -142,7 +143,9 @@ def test_servers_that_die_or_hang_are_replaced(tmp_path, moe_model, faults):
         command.until(lambda: steps_done(run) > start + 1)
         (run / "STOP").touch()
         command.succeed()
-    assert all(SERVER_FAULTS[fault] in command.output for fault in faults)
+    warnings = [line for line in command.output.splitlines() if line.startswith("warning: restarting")]
+    for fault, warning in zip(faults, warnings, strict=True):
+        assert re.search(SERVER_FAULTS[fault], warning)
     assert_nothing_lost(run, steps=steps_done(run), bound=0)
     assert not (run / "dropped.jsonl").exists()
     metrics = read_lines(run / "metrics.jsonl")
@@ -187,6 +190,7 @@ def test_no_accident_on_the_rollout_side_costs_a_trained_step(tmp_path, moe_mode
         checkpoint={"every": {"steps": 10_000}},
     )
     run = tmp_path / "run"
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup the run would inherit that it is ignored
     accidents = [
         ("megarl train", signal.SIGHUP, "Stopping after a checkpoint"),
         ("ray::_ControllerActor", signal.SIGKILL, "error: the process of controller is gone"),
