@@ -15,7 +15,9 @@ pytestmark = pytest.mark.engines
 
 MOE = {"tp": 2, "ep": 2, "pp": 2}
 DEFAULT = [("deepseek_v3", MOE), ("qwen3_moe", {"etp": 2, "ep": 2}), ("granitemoe", MOE)]
-EVERY = [(family, {"tp": 2, "pp": 2, "vpp": 2}) for family in FAMILIES]
+# The first has no TP, and the second's layers share their choice of keys in pairs.
+OWN = {"deepseek_v4": {"ep": 2, "pp": 2, "vpp": 2}, "glm_moe_dsa": {"tp": 2, "pp": 2}}
+EVERY = [(family, OWN.get(family, {"tp": 2, "pp": 2, "vpp": 2})) for family in FAMILIES]
 
 
 def load_with_megatron(other, checkpoint, parallel):
