@@ -1,6 +1,7 @@
 """Connecting the learner's ranks to Ray: a private cluster that they start, or one that the user has."""
 
 import contextlib
+import importlib
 import os
 import secrets
 import signal
@@ -67,12 +68,12 @@ def ray_cluster(
 
 def _apply_settings(host: str) -> None:
     """Make Ray see `ray_settings`. It reads them on import, and the user's code may have imported it."""
-    from ray import _raylet
     from ray._private import ray_constants
 
     ray_constants.ENABLE_RAY_CLUSTER = host != LOOPBACK
-    _raylet.Config.initialize("")
-    _raylet.AuthenticationTokenLoader.instance().reset_cache()
+    core = importlib.import_module("ray._raylet")  # its type stub lacks these two
+    core.Config.initialize("")
+    core.AuthenticationTokenLoader.instance().reset_cache()
 
 
 def _start_private(
