@@ -12,7 +12,7 @@ from typing import Any
 
 from megarl.inference.kv_budget import KVCache
 
-type Body = dict[str, Any]
+type JsonObject = dict[str, Any]
 type _Kind = tuple[KVCache, int, tuple[tuple[str, Any], ...]]
 
 LONGEST_BATCHED = 64  # new tokens
@@ -26,9 +26,9 @@ class BatchRefused(Exception):
 
 
 @dataclass(eq=False)
-class _Batch:
+class _Gathered:
     sending: asyncio.Task[Any] = field(init=False)
-    bodies: list[Body] = field(default_factory=list)
+    bodies: list[JsonObject] = field(default_factory=list)
     tokens: int = 0
     waiters: int = 0
 
@@ -36,12 +36,14 @@ class _Batch:
 class RequestBatcher:
     """Gathers requests that are made at about the same time. `send` posts a body, and parses the reply."""
 
-    def __init__(self, send: Callable[[KVCache, Body], Awaitable[Any]], refusal: type[Exception]) -> None:
+    def __init__(
+        self, send: Callable[[KVCache, JsonObject], Awaitable[Any]], refusal: type[Exception]
+    ) -> None:
         self._send, self._refusal = send, refusal
-        self._open: dict[_Kind, _Batch] = {}
-        self._unsent: set[_Batch] = set()
+        self._open: dict[_Kind, _Gathered] = {}
+        self._unsent: set[_Gathered] = set()
 
-    async def request(self, cache: KVCache, body: Body) -> Any:
+    async def request(self, cache: KVCache, body: JsonObject) -> Any:
         """The reply to this body. If its batch fails, so does each of that batch's requests."""
         new_tokens = body["sampling_params"]["max_new_tokens"]
         tokens = len(body["input_ids"]) + new_tokens
@@ -50,7 +52,7 @@ class RequestBatcher:
         kind = cache, new_tokens.bit_length(), tuple(item for item in body.items() if item[0] not in _LISTED)
         batch = self._open.get(kind)
         if batch is None or batch.tokens + tokens > _BATCH_TOKENS:
-            batch = self._open[kind] = _Batch()
+            batch = self._open[kind] = _Gathered()
             batch.sending = asyncio.create_task(self._gather_and_send(kind, batch))
             self._unsent.add(batch)
         place = len(batch.bodies)
@@ -70,7 +72,7 @@ class RequestBatcher:
         while self._unsent:
             await asyncio.sleep(_GATHER_SECONDS)
 
-    async def _gather_and_send(self, kind: _Kind, batch: _Batch) -> list[Any]:
+    async def _gather_and_send(self, kind: _Kind, batch: _Gathered) -> list[Any]:
         await asyncio.sleep(_GATHER_SECONDS)
         self._close(kind, batch)
         cache, (first, *others) = kind[0], batch.bodies
@@ -82,7 +84,7 @@ class RequestBatcher:
         except self._refusal:
             raise BatchRefused from None
 
-    def _close(self, kind: _Kind, batch: _Batch) -> None:
+    def _close(self, kind: _Kind, batch: _Gathered) -> None:
         self._unsent.discard(batch)
         if self._open.get(kind) is batch:
             del self._open[kind]

@@ -35,7 +35,7 @@ from megarl.config.rollout import RolloutConfig
 from megarl.config.sync import PauseMode
 from megarl.errors import MegarlError
 from megarl.inference.balancer import Grant, LoadBalancer, Session, Ticket
-from megarl.inference.batching import BatchRefused, Body, RequestBatcher
+from megarl.inference.batching import BatchRefused, JsonObject, RequestBatcher
 from megarl.inference.generation import Generation, SamplingParams
 from megarl.inference.kv_budget import KVCache
 from megarl.inference.stopwatch import Stopwatch
@@ -129,7 +129,7 @@ class InferenceClient:
 
     async def score(self, tokens: list[int], first: int, session: Session) -> list[float]:
         """The server's logprobs of `tokens[first:]`, at temperature 1. It raises as `complete` does."""
-        body: Body = {"input_ids": tokens, "sampling_params": {"max_new_tokens": 0}}
+        body: JsonObject = {"input_ids": tokens, "sampling_params": {"max_new_tokens": 0}}
         body |= {"return_logprob": True, "logprob_start_len": first - 1}
 
         async def ask(grant: Grant) -> list[float]:
@@ -225,14 +225,14 @@ class InferenceClient:
             if self._in_place:
                 generation.correct_versions(before, grant.version, late=grant.cache.server.capacity.overlaps)
 
-    async def _exchange[T](self, grant: Grant, body: Body, decode: Callable[[Body], T]) -> T:
+    async def _exchange[T](self, grant: Grant, body: JsonObject, decode: Callable[[JsonObject], T]) -> T:
         """Send a request, and decode its reply in a thread, as a sync may need this event loop meanwhile."""
         send = self._request if grant.alone else self._batcher.request
         async with self.balancer.while_in_service(grant.cache.server):
             reply = await send(grant.cache, body)
         return await asyncio.get_running_loop().run_in_executor(self._decoder, decode, reply)
 
-    async def _request(self, cache: KVCache, body: Body) -> Any:
+    async def _request(self, cache: KVCache, body: JsonObject) -> Any:
         """Post one request or a batch of them, and parse the reply."""
         async with contextlib.AsyncExitStack() as reading:
             with self._plain_errors():
@@ -252,14 +252,14 @@ class InferenceClient:
         self.counts.generated_tokens += len(generation.tokens) - before
         self.counts.retractions += meta.get("num_retractions", 0)  # an aborted request's reply may lack it
 
-    async def _try(self, server: Endpoint, route: str, body: Body) -> None:
+    async def _try(self, server: Endpoint, route: str, body: JsonObject) -> None:
         """Make a call of a pause. If the server is gone, its requests and its sync fail by themselves."""
         with contextlib.suppress(aiohttp.ClientError, TimeoutError):
             async with asyncio.timeout(_PAUSE_TIMEOUT_SECONDS), self._post(server, route, body) as response:
                 await response.read()
 
     def _post(
-        self, server: Endpoint, route: str, body: Body
+        self, server: Endpoint, route: str, body: JsonObject
     ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
         key = server.api_key if route == "generate" else server.admin_key
         return self._http.post(f"{server.url}/{route}", json=body, headers={"Authorization": f"Bearer {key}"})
@@ -295,7 +295,7 @@ def _parse(data: bytes) -> Any:
         raise _Failed(f"its reply is not JSON: {error}") from None
 
 
-def _checked(reply: Body) -> Body:
+def _checked(reply: JsonObject) -> JsonObject:
     reason = reply["meta_info"]["finish_reason"]
     # SGLang reports errors as aborts too. Unlike the abort of a pause, they have a status code.
     if reason["type"] == "abort" and reason.get("status_code"):
@@ -303,7 +303,7 @@ def _checked(reply: Body) -> Body:
     return reply
 
 
-def _extend(generation: Generation, sampling: SamplingParams, reply: Body) -> Any:
+def _extend(generation: Generation, sampling: SamplingParams, reply: JsonObject) -> Any:
     """Decode a reply into its generation, and return its `meta_info`."""
     generation.extend(_checked(reply), sampling)
     return reply["meta_info"]
