@@ -6,7 +6,8 @@ import os
 import secrets
 import signal
 import socket
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 
 from megarl.cluster.gpus import visible_gpus
 from megarl.cluster.nodes import ClusterFile, learner_node
@@ -19,6 +20,7 @@ from megarl.processes.network import LOOPBACK
 from megarl.rundir.folder import RunFolder
 
 _NOTICE_SECONDS = 2  # for a node's process to end, once its raylet has
+_DISCONNECT_SECONDS = 30
 _CONNECT_TRIES = 3  # of 40 s each; Ray's own 20 would take a quarter of an hour
 
 
@@ -60,10 +62,18 @@ def ray_cluster(
         ended = node and not node.running(wait=_NOTICE_SECONDS)
         ranks.raise_any(f"Ray's node ended; see logs/{node.log.name}" if node and ended else None)
         raise
-    ray.shutdown()
+    _disconnect(ray.shutdown)
     ranks.barrier()  # Ray kills a rank that is still connected when its node stops
     if ranks.is_rank0:
         ClusterFile(folder).remove()
+
+
+def _disconnect(shutdown: Callable[[], object]) -> None:
+    """Leave the cluster. The run's work is saved by now, so a shutdown that hangs is not waited for."""
+    (thread := threading.Thread(target=shutdown, daemon=True)).start()
+    thread.join(_DISCONNECT_SECONDS)
+    if thread.is_alive():
+        print(f"megarl: Ray's client did not shut down in {_DISCONNECT_SECONDS} s", flush=True)
 
 
 def _apply_settings(host: str) -> None:

@@ -1,7 +1,9 @@
 import sys
+import threading
 
 import pytest
 
+from megarl.cluster import ray_cluster
 from tests.support.needs import ISOLATED
 from tests.support.runs import Command
 
@@ -40,3 +42,10 @@ def test_a_private_cluster_stays_on_loopback_when_ray_was_imported_early(tmp_pat
 def test_a_cluster_that_is_not_there_is_an_error_within_three_minutes(tmp_path):
     output = connect(tmp_path, "cluster.ray_address=127.0.0.1:6379", RAY_AUTH_TOKEN="any")
     assert "cannot reach Ray at 127.0.0.1:6379: Failed to connect" in output
+
+
+def test_a_shutdown_that_hangs_does_not_keep_a_finished_run(monkeypatch, capsys):
+    monkeypatch.setattr(ray_cluster, "_DISCONNECT_SECONDS", 0.01)
+    ray_cluster._disconnect((released := threading.Event()).wait)
+    released.set()
+    assert "did not shut down" in capsys.readouterr().out
