@@ -10,7 +10,9 @@ import argparse
 import importlib.util
 import runpy
 import statistics
+import sys
 import time
+import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -137,6 +139,13 @@ def peer_heads(options: argparse.Namespace) -> dict[str, TwoPassHead]:
         source = package_folder("verl") / "utils/experimental/torch_functional.py"
         fused = runpy.run_path(str(source))["FusedLinearForPPO"]
         heads |= {f"verl, chunk {chunk}": fused(chunk) for chunk in options.chunks}
+    if "verl" in options.peers and options.device == "cuda":
+        # Its Triton kernels need little of verl either, so the two packages above them are left empty.
+        for name, folder in {"verl": source.parents[2], "verl.utils": source.parents[1]}.items():
+            sys.modules[name] = types.ModuleType(name)
+            sys.modules[name].__path__ = [str(folder)]
+        kernel = importlib.import_module("verl.utils.kernel.linear_cross_entropy")
+        heads["verl, Triton"] = kernel.linear_cross_entropy
     if "liger" in options.peers:
         package_folder("liger_kernel")
         from liger_kernel.ops import LigerFusedLinearScaledCrossEntropyFunction as Liger

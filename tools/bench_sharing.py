@@ -15,13 +15,14 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import typer
+from random_groups import random_group
 from random_moe import save_random_moe
 
 from megarl.cluster.peers import Peers
 from megarl.config.schema import Config
 from megarl.cpu.megatron import install
-from megarl.models import Architecture, read_architecture
-from megarl.records import Group, Trajectory
+from megarl.models import read_architecture
+from megarl.records import Group
 from megarl.rollout.packing import GroupSizes, pack, plan_step
 from megarl.weights.stored import load_weights
 
@@ -59,7 +60,7 @@ def main(
         return time.perf_counter() - start, computed, len(plans[0].microbatches)
 
     rng = np.random.default_rng(0)
-    make = functools.partial(_group, rng, architecture, prompt, response)
+    make = functools.partial(random_group, rng, architecture, prompt, response)
     for share in learners:  # warm up
         step(share, {0: make(2)})
     print(f"{torch.get_num_threads()} threads")
@@ -89,24 +90,6 @@ def _config(model: Path, share: bool, max_tokens: int) -> Config:
             "learner": {"share_prefixes": share, "max_tokens_per_microbatch": max_tokens},
         }
     )
-
-
-def _group(rng: np.random.Generator, model: Architecture, prompt: int, response: int, size: int) -> Group:
-    """Responses to one random prompt, with random routes."""
-
-    def draw(count: int) -> tuple[np.ndarray, np.ndarray]:
-        experts = np.broadcast_to(
-            np.arange(model.num_experts), (count, len(model.moe_layers), model.num_experts)
-        )
-        return rng.integers(model.vocab_size, size=count), rng.permuted(experts, axis=2)[..., : model.top_k]
-
-    shared, members, mask = draw(prompt), [], np.arange(prompt + response) >= prompt
-    for _ in range(size):
-        tokens, routes = map(np.concatenate, zip(shared, draw(response), strict=True))
-        logprobs, versions = np.float32(-np.log(model.vocab_size)) * mask, np.zeros(len(mask), np.int32)
-        arrays = tokens.astype(np.int32), mask, logprobs, versions, routes[:-1].astype(np.uint8)
-        members.append(Trajectory(*arrays, "", False, 0.0, advantage=rng.normal()))
-    return Group(0, 0, "", members)
 
 
 if __name__ == "__main__":

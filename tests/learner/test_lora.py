@@ -68,7 +68,9 @@ def check(folder, tmp_path, lora=LORA, **sections):
     trajectories = make_trajectories(reference, read_architecture(folder), common=7)
     ranks, rehearsed = fewest_ranks(config.parallel), config.learner.backend == "transformer_engine"
     job = Job(config, [[trajectories]])
-    results = run_ranks(ranks, step_from_random_factors, job, tmp_path, rehearsed=rehearsed)
+    results = run_ranks(
+        ranks, step_from_random_factors, job, tmp_path, device=config.run.device, rehearsed=rehearsed
+    )
     before, after = (load_file(tmp_path / each / "adapter_model.safetensors") for each in ("before", "after"))
 
     adapted = PeftModel.from_pretrained(reference.model, tmp_path / "before", is_trainable=True)

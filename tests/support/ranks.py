@@ -13,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import wait
 from pathlib import Path
 
+from megarl.processes.child import LEARNER_SETTINGS
 from megarl.processes.startup import heavy_imports
 
 
@@ -37,7 +38,15 @@ def _parent(device, rehearsed):
 
 def _import_engines(device, rehearsed):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
-    if device == "cpu":  # on a GPU each rank imports for itself, as CUDA does not survive a fork
+    if device == "cuda":  # each rank imports Megatron for itself, as CUDA does not survive a fork
+        import torch._dynamo  # noqa: F401
+
+        from megarl.cluster.ranks import set_nccl_defaults
+        from megarl.config.sync import SyncConfig
+
+        os.environ.update(LEARNER_SETTINGS)
+        set_nccl_defaults(SyncConfig())
+    else:
         # Megatron looks for nvidia-resiliency-ext as it is imported. tools/setup.sh put it here.
         sys.path.append(f"{sys.prefix}/background")
         with heavy_imports():
@@ -75,13 +84,14 @@ def _launch(count, device, timeout, function, args):
 
 
 def _rank(rank, count, device, timeout, folder, function, args):
-    import torch
     import torch.distributed as dist
+
+    from tests.support.gpus import take_gpu
 
     faulthandler.dump_traceback_later(timeout - 1)  # shows where a rank hangs
     try:
         if device == "cuda":
-            torch.cuda.set_device(rank)
+            take_gpu(rank)
         store = dist.FileStore(str(folder / "store"), count)
         dist.init_process_group(
             "nccl" if device == "cuda" else "gloo", store=store, rank=rank, world_size=count

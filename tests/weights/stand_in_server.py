@@ -20,6 +20,7 @@ from torch.distributed import distributed_c10d
 from megarl.weights.flat import raw_bytes
 from megarl.weights.sync import receiver, wire
 from megarl.weights.sync.flags import LOADER
+from tests.support.gpus import take_gpu
 from tests.weights import fake_nccl
 
 ROUNDED, NEGATED = "model.norm.weight", "model.layers.1.post_attention_layernorm.weight"
@@ -32,6 +33,7 @@ class StandInSpec:
     device: str
     fault: str | None = None
     fakes_nccl: bool = False
+    gpu: int = 0
 
 
 def digest(tensor):
@@ -112,9 +114,7 @@ def serve(http_server, shapes, spec):
         fake_nccl.install()
     if spec.fault:
         globals()[spec.fault]()
-    if spec.device != "cpu":
-        torch.cuda.set_device(spec.device)
-    http_server.routes = Routes(shapes, spec.device)
+    http_server.routes = Routes(shapes, "cpu" if spec.device == "cpu" else take_gpu(spec.gpu))
     http_server.serve_forever()
 
 

@@ -23,6 +23,7 @@ from megarl.weights.stored import load_weights
 from megarl.weights.sync import sharded
 from megarl.weights.sync.link import Link, LinkError
 from megarl.weights.sync.weight_sync import WeightSync
+from tests.support.gpus import take_gpu
 from tests.weights import fake_nccl
 from tests.weights.stand_in_server import NEGATED, ROUNDED, StandInSpec, digest
 from tests.weights.sync_processes import run_sync
@@ -47,17 +48,11 @@ class Machine:
     link: str
 
     def server(self, gpu=0, fault=None):
-        device = "cpu" if self.device == "cpu" else f"cuda:{gpu}"
-        return StandInSpec(device, fault, fakes_nccl=self.fakes_nccl)
+        return StandInSpec(self.device, fault, self.fakes_nccl, gpu)
 
     @property
     def fakes_nccl(self):
         return (self.device, self.link) == ("cpu", "nccl")
-
-
-def need_gpus(device, count):
-    if device == "cuda" and torch.cuda.device_count() < count:
-        pytest.skip(f"needs {count} GPUs, as NCCL joins no two ranks on one")
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +68,8 @@ class TinyLearner:
     def __init__(self, folder, machine, **sync):
         if machine.fakes_nccl:
             fake_nccl.install()
+        if machine.device == "cuda":
+            take_gpu(0)
         architecture, self._random = read_architecture(folder), torch.Generator(machine.device).manual_seed(0)
         self.weights = {
             name: torch.empty(shape, dtype=torch.bfloat16, device=machine.device)
@@ -136,7 +133,6 @@ def test_two_ranks_sync_two_servers_over_gloo_on_one_device(folder, device, sync
 @on_both_devices
 @pytest.mark.parametrize("sync", SYNCS)
 def test_a_rank_syncs_two_servers_over_nccl(folder, device, sync):
-    need_gpus(device, 2)
     machine = Machine(device, "nccl")
     check_three_versions(1, [machine.server(gpu=1), machine.server(gpu=1)], folder, machine, sync)
 
@@ -307,7 +303,6 @@ def test_a_server_that_is_lost_in_a_transfer_fails_alone_and_the_learner_goes_on
     folder, device, link, fault, sync
 ):
     machine, uses_real_nccl = Machine(device, link), (device, link) == ("cuda", "nccl")
-    need_gpus(device, 1 + uses_real_nccl)
     servers = [machine.server(int(uses_real_nccl), each) for each in (fault, None, None)]
     for failed in run_sync(1 if uses_real_nccl else 2, servers, folder, lose_a_server, machine, sync):
         assert list(failed) == ["server-0"]
@@ -330,7 +325,8 @@ def sglang_server(request, shared_model, tmp_path_factory):
     """Gives the device, two models' folders, and the endpoint of a real server for them."""
     if not importlib.util.find_spec("sglang"):
         pytest.skip("needs SGLang")
-    need_gpus(device := request.param, 2)
+    if (device := request.param) == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("needs 2 GPUs")
     from megarl.config.rollout import ServersConfig
     from megarl.inference.server import ServerProcess, ServerSpec
     from megarl.weights.sync.flags import server_flags
