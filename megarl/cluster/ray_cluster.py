@@ -33,13 +33,17 @@ def ray_cluster(
     Stopping this machine's Ray node is left to `cleanup`, which runs after any error has been reported.
     Otherwise the other ranks would fail for want of Ray, and their errors might hide the real one.
     """
-    os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", str(_CONNECT_TRIES))
+    tries = os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", str(_CONNECT_TRIES))
     address, node = config.cluster.ray_address, None
     if not address:
         address, node = _start_private(config, ranks, folder, cleanup)
     namespace = ranks.run_on_rank0(lambda: f"megarl-{secrets.token_hex(8)}")
     import ray
+    from ray._private import ray_constants
 
+    ray_constants.NUM_REDIS_GET_RETRIES = int(
+        tries
+    )  # read on import, and the user's code may have been first
     if not config.cluster.ray_address:
         _apply_settings(ranks.host)
     # The workers of a cluster that the user has started do not inherit our environment.

@@ -40,7 +40,7 @@ def test_a_private_cluster_stays_on_loopback_when_ray_was_imported_early(tmp_pat
 
 @pytest.mark.slow
 def test_a_cluster_that_is_not_there_is_an_error_within_three_minutes(tmp_path):
-    output = connect(tmp_path, "cluster.ray_address=127.0.0.1:6379", RAY_AUTH_TOKEN="any")
+    output = connect(tmp_path, "cluster.ray_address=127.0.0.1:6379", first="import ray", RAY_AUTH_TOKEN="any")
     assert "cannot reach Ray at 127.0.0.1:6379: Failed to connect" in output
 
 

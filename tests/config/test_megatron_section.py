@@ -88,6 +88,13 @@ def test_a_combination_is_refused_before_anything_starts(tmp_path, model, sectio
     assert expected in problem
 
 
+def test_a_block_refuses_a_field_and_says_why(tmp_path):
+    folder = make_model("deepseek_v32", tmp_path)
+    config = make_config(folder, megatron={"cp_comm_type": "p2p"})
+    problems = combination_problems(config, read_architecture(folder))
+    assert problems == ["megatron.cp_comm_type cannot be set: sparse attention gathers all keys"]
+
+
 def test_deterministic_attention_needs_transformer_engines_variable(model, monkeypatch):
     config = make_config(
         model, megatron={"deterministic_mode": True}, learner={"backend": "transformer_engine"}

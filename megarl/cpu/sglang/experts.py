@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megarl.cpu.sglang.products import grouped_linear
+from megarl.cpu.sglang.products import linear_by_expert
 
 
 def _gated(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Any], Tensor]:
@@ -48,11 +48,11 @@ def apply_experts(layer: Any, x: Tensor, topk: Any, config: Any) -> Tensor:
     if not counts:
         return torch.zeros_like(x)
     tokens = choices[remote:] // ids.shape[1]
-    hidden = grouped_linear(
+    hidden = linear_by_expert(
         x.index_select(0, tokens), counts, layer.w13_weight, getattr(layer, "w13_weight_bias", None)
     )
     hidden = ACTIVATIONS[config.activation](hidden, config)
-    outputs = grouped_linear(hidden, counts, layer.w2_weight, getattr(layer, "w2_weight_bias", None))
+    outputs = linear_by_expert(hidden, counts, layer.w2_weight, getattr(layer, "w2_weight_bias", None))
     local = ids >= 0
     rows = choices.argsort().view_as(ids)[local] - remote  # where each choice's output is
     offsets = F.pad(local.sum(dim=1).cumsum(0), (1, -1))

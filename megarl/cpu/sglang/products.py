@@ -31,7 +31,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return out.to(x.dtype).contiguous().view(*x.shape[:-1], len(weight))
 
 
-def grouped_linear(x: Tensor, counts: list[int], weights: Tensor, biases: Tensor | None) -> Tensor:
+def linear_by_expert(x: Tensor, counts: list[int], weights: Tensor, biases: Tensor | None) -> Tensor:
     """Linear layer e, applied to the next `counts[e]` rows of x."""
     groups = zip(x.float().split(counts), weights, counts, strict=False)  # the last experts may have no count
     out = torch.cat([_times_transposed(rows, weight) for rows, weight, count in groups if count])
