@@ -1,4 +1,4 @@
-"""Checks on the head's arguments. None of them waits for a GPU."""
+"""Checks on the head's arguments. Only that of the kept ids waits for a GPU."""
 
 import math
 
@@ -57,8 +57,7 @@ def check_targets(targets: Tensor, vocab_size: int, padded_size: int) -> None:
         )
 
 
-def check_kept(ids: Tensor, sizes: Tensor, targets: Tensor, vocab_size: int) -> None:
-    """Check the sets' form, and that each holds its target. On a GPU the last is a device-side assertion."""
+def check_kept_form(ids: Tensor, sizes: Tensor, targets: Tensor) -> None:
     if not (ids.is_cpu and sizes.is_cpu and {ids.dtype, sizes.dtype} <= {torch.int32, torch.int64}):
         raise TypeError(
             "kept must be two int32 or int64 tensors on the CPU, "
@@ -69,15 +68,15 @@ def check_kept(ids: Tensor, sizes: Tensor, targets: Tensor, vocab_size: int) -> 
             f"kept must be ids [N] and sizes {list(targets.shape)}, none negative, that add up to N, "
             f"not {list(ids.shape)} and {list(sizes.shape)} that add up to {int(sizes.sum())}"
         )
+
+
+def check_kept_ids(ids: Tensor, sizes: Tensor, targets: Tensor, vocab_size: int) -> None:
+    """Check that each set is in the vocabulary and holds its target. All are on the targets' device."""
     if len(ids) and not 0 <= ids.min() <= ids.max() < vocab_size:
         raise ValueError(f"a kept id is outside the vocabulary [0, {vocab_size})")
-    ids, sizes = (tensor.to(targets.device, non_blocking=True) for tensor in (ids, sizes))
     rows = torch.repeat_interleave(sizes, output_size=len(ids))
-    hits = torch.zeros_like(sizes).index_add_(0, rows, (ids == targets[rows]).to(sizes.dtype))
-    wrong = hits != sizes.clamp(max=1)
-    if not targets.is_cpu:
-        torch._assert_async(~wrong.any(), "a target is not in its kept set exactly once")
-    elif wrong.any():
+    wrong = rows[ids == targets[rows]].bincount(minlength=len(sizes)) != sizes.clamp(max=1)
+    if wrong.any():
         row = int(wrong.nonzero()[0])
         raise ValueError(f"target {int(targets[row])} of row {row} is not in its kept set exactly once")
 

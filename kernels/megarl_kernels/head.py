@@ -14,6 +14,10 @@ from megarl_kernels.softmax import stats_of_no_columns
 # Each chunk reads and writes the whole weight gradient, so it must be tall enough to hide that traffic.
 _CPU_CHUNK_ROWS = 512
 _GPU_CHUNK_ROWS = 2048
+# A GPU does a chunk of a narrower shard faster than the host launches it, so that gets twice the rows.
+_NARROW_SHARD = 65536
+# cuBLAS falls back to kernels a fifth as fast if a product's size is no multiple of this.
+_CUBLAS_MULTIPLE = 8
 # Rows of logits start on aligned addresses whatever the vocabulary, as tensor cores and wide loads need.
 _ROW_ALIGNMENT = 64
 
@@ -49,9 +53,9 @@ class Head:
         kept: KeptSets | None,
     ) -> "Head":
         """Check the arguments of `linear_logprob`, and find each target's place in this rank's shard."""
-        if chunk_size is None:
-            chunk_size = _CPU_CHUNK_ROWS if hidden.is_cpu else _GPU_CHUNK_ROWS
         arguments.check_tensors(hidden, weight, targets)
+        if chunk_size is None:
+            chunk_size = _default_chunk_rows(weight)
         arguments.check_positive(temperature=temperature, logit_scale=logit_scale, chunk_size=chunk_size)
         if weight_grad is not None:
             arguments.check_weight_grad(weight_grad, weight)
@@ -61,7 +65,9 @@ class Head:
             vocab_size = shards * len(weight)
         arguments.check_targets(targets, vocab_size, shards * len(weight))
         if kept is not None:
-            arguments.check_kept(*kept, targets, vocab_size)
+            arguments.check_kept_form(*kept, targets)
+            kept = kept[0].to(hidden.device), kept[1].to(hidden.device)
+            arguments.check_kept_ids(*kept, targets, vocab_size)
         width = max(0, min(len(weight), vocab_size - rank * len(weight)))
         columns = targets.long() - rank * len(weight)
         return cls(
@@ -73,7 +79,7 @@ class Head:
             group=group if shards > 1 else None,
             reduce_hidden_grad=reduce_hidden_grad,
             weight_grad=weight_grad if torch.is_grad_enabled() else None,
-            kept=None if kept is None else KeptShard.of(kept, rank * len(weight), width, hidden.device),
+            kept=None if kept is None else KeptShard.of(*kept, rank * len(weight), width),
         )
 
     def autograd_inputs(self, hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -106,6 +112,7 @@ class Sweep:
         """Allocate the buffers. `wanted` says which of `Head.autograd_inputs` need a gradient."""
         for_hidden, for_weight, for_buffer = wanted
         self._head, self._hidden, self._weight = head, hidden, weight[: head.width]
+        self._spans = _aligned_spans(self._weight)
         self._logits = self._chunk_buffer(torch.float32)
         # The products take both operands in one type, so a half-precision gradient needs its own buffer.
         in_place = hidden.dtype == torch.float32 or not any(wanted)
@@ -128,8 +135,8 @@ class Sweep:
     def logits(self, rows: slice) -> Tensor:
         """Return float32 [R, width], valid until the next call."""
         logits = self._logits[: rows.stop - rows.start]
-        if self._head.width:
-            _addmm_(logits, self._hidden[rows], self._weight.T, beta=0, alpha=self._head.scale)
+        for span in self._spans:
+            _addmm_(logits[:, span], self._hidden[rows], self._weight[span].T, 0, self._head.scale)
         return logits
 
     def stats(self, rows: slice, logits: Tensor) -> Tensor:
@@ -154,11 +161,25 @@ class Sweep:
             outside, inside = head.kept.gradient(rows, logits, head.columns[rows], terms)
             head.kernels.row_grad(logits, head.columns[rows], outside, d_logits)
             d_logits[head.kept.places(rows)] = inside.to(d_logits.dtype)
-        if self.d_hidden is not None:
-            _addmm_(self.d_hidden[rows], d_logits, self._weight, beta=0, alpha=head.scale)
-        if self._weight_sum is not None:
-            beta = 0 if self._weight_sum is self.d_weight and rows.start == 0 else 1
-            _addmm_(self._weight_sum[: head.width], d_logits.T, self._hidden[rows], beta, alpha=head.scale)
+        for span in self._spans:
+            part = d_logits[:, span]
+            if self.d_hidden is not None:
+                _addmm_(self.d_hidden[rows], part, self._weight[span], min(span.start, 1), head.scale)
+            if self._weight_sum is not None:
+                beta = 0 if self._weight_sum is self.d_weight and rows.start == 0 else 1
+                _addmm_(self._weight_sum[span], part.T, self._hidden[rows], beta, head.scale)
+
+
+def _default_chunk_rows(weight: Tensor) -> int:
+    if weight.is_cpu:
+        return _CPU_CHUNK_ROWS
+    return _GPU_CHUNK_ROWS * (2 if len(weight) <= _NARROW_SHARD else 1)
+
+
+def _aligned_spans(weight: Tensor) -> list[slice]:
+    """The weight's rows, with the odd few at the end of a vocabulary such as 50,257 apart on a GPU."""
+    cut = 0 if weight.is_cpu else len(weight) - len(weight) % _CUBLAS_MULTIPLE
+    return [span for span in (slice(0, cut), slice(cut, len(weight))) if span.stop > span.start]
 
 
 def _addmm_(out: Tensor, left: Tensor, right: Tensor, beta: float, alpha: float) -> None:

@@ -28,18 +28,14 @@ class KeptShard:
     untruncated: Tensor  # bool [T]: the rows without a set
 
     @classmethod
-    def of(cls, kept: KeptSets, first_id: int, width: int, device: torch.device) -> "KeptShard":
-        """Select the ids from `first_id` to `first_id + width`."""
-        ids, sizes = kept
-        rows, columns = torch.repeat_interleave(sizes.long()), ids.long() - first_id
+    def of(cls, ids: Tensor, sizes: Tensor, first_id: int, width: int) -> "KeptShard":
+        """Select the ids from `first_id` to `first_id + width`, on their device."""
+        rows, columns = torch.repeat_interleave(sizes.long(), output_size=len(ids)), ids.long() - first_id
         mine = (columns >= 0) & (columns < width)
         if not mine.all():
             rows, columns = rows[mine], columns[mine]
-        starts = torch.searchsorted(rows, torch.arange(len(sizes) + 1))
-        rows, columns, device_starts, untruncated = (
-            tensor.to(device, non_blocking=True) for tensor in (rows, columns, starts, sizes == 0)
-        )
-        return cls(rows, columns, device_starts, starts, untruncated)
+        starts = torch.searchsorted(rows, torch.arange(len(sizes) + 1, device=rows.device))
+        return cls(rows, columns, starts, starts.cpu(), sizes == 0)
 
     def places(self, chunk: slice) -> tuple[Tensor, Tensor]:
         """The rows and columns of a chunk's kept ids in its logits."""

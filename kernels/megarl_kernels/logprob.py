@@ -41,7 +41,8 @@ def linear_logprob(
         reduce_hidden_grad: if False, `hidden` gets only this rank's part of its gradient.
         weight_grad: [V, H] in float32 or the weight's type. The weight's gradient is added to it in
             place, and autograd gets none.
-        chunk_size: the rows whose logits exist at a time: by default 512 on a CPU and 2,048 on a GPU.
+        chunk_size: the rows whose logits exist at a time: by default 512 on a CPU, and on a GPU 2,048, or
+            4,096 if V is at most 65,536.
         kept: what top-k or top-p sampling kept, as (ids [N], sizes [T]) on the CPU: each row's distinct ids,
             end to end. A third result is then the logprob among only those. A size of 0 keeps all ids.
     """

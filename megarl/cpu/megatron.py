@@ -52,6 +52,7 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 
 def _hide_gpus() -> None:
     """Make CUDA and the packages of GPU kernels look absent, even on a machine that has them."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     _replace(torch.cuda, is_available=lambda: False)
     # Megatron takes its optimizer and router kernels from these whenever they can be imported.
     modules: dict[str, Any] = sys.modules
@@ -120,6 +121,8 @@ def _patch_streams() -> None:
 def _patch_generators() -> None:
     """Let Megatron's tracker of random states fork and restore the CPU's generator."""
     generator = torch.default_generator
+    # On a machine with GPUs it may be too late to hide them, and CUDA sets its own generators as it starts.
+    torch.cuda._lazy_call(lambda: _replace(torch.cuda, default_generators=(generator,)))
     _replace(
         torch.cuda,
         default_generators=(generator,),

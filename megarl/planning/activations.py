@@ -14,7 +14,8 @@ from megarl.models import Architecture
 from megarl.models.blocks.sizes import FLOAT32, Footprint, PassSizes
 from megarl.models.parallel import stage_ranges
 
-_HEAD_CHUNK_ROWS = 2048  # the tokens whose logits exist at a time, in megarl_kernels/head.py
+# As in megarl_kernels/head.py: the tokens whose logits exist at a time, twice as many for a narrow shard.
+_HEAD_CHUNK_ROWS, _NARROW_SHARD = 2048, 65536
 
 
 def pass_sizes(config: Config, architecture: Architecture, width: int) -> PassSizes:
@@ -91,7 +92,8 @@ def _head(vocabulary: float, table: float, sizes: PassSizes) -> Footprint:
     """The final norm and the fused head, if every token carries loss. `table` is its weight's bytes."""
     hidden_grad = sizes.gathered / sizes.width * FLOAT32  # formed in the forward pass
     # A chunk's logits in float32, and their gradient in the model's type.
-    logits = min(sizes.tokens, _HEAD_CHUNK_ROWS) * vocabulary * (FLOAT32 + sizes.width)
+    doubled = sizes.config.run.device == "cuda" and vocabulary <= _NARROW_SHARD
+    logits = min(sizes.tokens, _HEAD_CHUNK_ROWS * (1 + doubled)) * vocabulary * (FLOAT32 + sizes.width)
     # An overlapped reduction is told of the head's gradient by a dummy of the weight's size.
     dummy = table if sizes.config.learner.overlap_grad_reduce else 0
     return Footprint(sizes.hidden + hidden_grad, sizes.hidden + sizes.gathered + max(logits, dummy))

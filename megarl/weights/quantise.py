@@ -107,7 +107,8 @@ class Quantiser:
                 place = largest[self._grid(shard.box)].part(blocks_of(chunk))
                 torch.maximum(place, _largest(shard.part(chunk), chunk), out=place)
         self._agree(flat)
-        flat.clamp_(min=1e-10).div_(_LARGEST_CODE)  # a block of zeros needs a scale too
+        flat.clamp_(min=1e-10)  # a block of zeros needs a scale too
+        flat.div_(flat.new_full((), _LARGEST_CODE))  # given a number, a GPU multiplies by its rounded inverse
         return largest
 
     def _agree(self, largest: Tensor) -> None:

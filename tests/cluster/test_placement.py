@@ -57,7 +57,8 @@ def place(name, overrides):
     learner = [(node, gpu) for node in shared for gpu in gpus[: allocation.ranks_per_node]]
     with pytest.raises(MegarlError) as refusal:
         find_places(check_job(name, [*overrides, "rollout.servers.count=99"]).config, shared)
-    with pytest.raises(MegarlError, match="might give a server the learner's own"):
+    why = "would choose the servers' GPUs" if config.cluster.colocate else "give a server the learner's own"
+    with pytest.raises(MegarlError, match=why):
         find_places(check_job(name, [*overrides, f"cluster.ray_address={head}"]).config, shared)
     Path("places.json").write_text(json.dumps([learner, servers, str(refusal.value)]))
 
@@ -65,18 +66,19 @@ def place(name, overrides):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "qwen3-30b-a3b")) for name in SHAPES]
 )
-def test_no_gpu_is_given_to_two_roles(name, tmp_path):
+def test_servers_get_gpus_of_their_own_or_if_colocated_the_learners(name, tmp_path):
     overrides = recipe_overrides(name, tmp_path, None)
     with Command(
         [sys.executable, "-m", "tests.cluster.test_placement", name, *overrides], tmp_path / "out"
     ) as run:
         run.succeed()
     learner, servers, refusal = json.loads((tmp_path / "places.json").read_text())
-    wanted = check_job(name, overrides).config.rollout.servers
+    config = check_job(name, overrides).config
+    wanted = config.rollout.servers
     taken = [(node, gpu) for parts in servers for node, gpus in parts for gpu in gpus]
     assert len(set(taken)) == len(taken) == wanted.count * wanted.tp
     assert learner
-    assert not set(taken) & set(map(tuple, learner))
+    assert set(taken) & set(map(tuple, learner)) == (set(taken) if config.cluster.colocate else set())
     assert all(len({node for node, _ in parts}) == wanted.nodes for parts in servers)
     assert f"the rollout servers need {99 * wanted.tp} GPUs" in refusal
     assert f"the learner leaves {len(taken)} " in refusal

@@ -1,6 +1,8 @@
 """The learner on real GPUs. Ranks share one if need be. A case that needs a missing package is skipped."""
 
 import importlib.util
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -44,6 +46,8 @@ SIZES = {
     "qwen3_moe": ALIGNED | {"head_dim": 64, "moe_intermediate_size": 64},
     "deepseek_v3": ALIGNED | LATENT | {"moe_intermediate_size": 64},
     "granitemoe": ALIGNED,
+    "gpt_oss": {"swiglu_limit": 7.0},  # bfloat16's rounding would carry values across a tight clamp
+    "minimax_m2": {"partial_rotary_factor": 0.5},  # before 5.19, transformers ignores `rotary_dim`
 }
 
 
@@ -132,6 +136,21 @@ def test_two_steps_equal_those_on_a_cpu(model):
     batches = make_batches(folder, steps=2)
     error, name = worst(*(change(run(Job(config, batches), 1)[1], config) for config in (gpu, cpu)))
     assert error < 1e-3, name
+
+
+LATE_CPU_RANK = """
+import torch
+assert torch.cuda.is_available()
+from megarl.cpu.megatron import install
+install()
+torch.cuda.init()
+assert torch.cuda.default_generators == (torch.default_generator,)
+"""
+
+
+def test_a_cpu_rank_keeps_its_generator_if_the_users_code_has_found_the_gpu():
+    result = subprocess.run([sys.executable, "-c", LATE_CPU_RANK], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,12 @@ def test_the_spellings_of_transformers_4_and_5_agree(read, kind, scaling):
     assert read("qwen3_moe", rope_parameters={"rope_type": "default", "rope_theta": 1e6}, **old) == new
 
 
+@pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa"])
+@pytest.mark.parametrize("kind", ["indexed_attention", "deepseek_sparse_attention"])
+def test_sparse_attention_under_each_name_that_transformers_has_saved(read, family, kind):
+    assert read(family, layer_types=[kind] * read(family).num_layers) == read(family)
+
+
 @pytest.mark.parametrize(
     ("kind", "scaling"),
     [

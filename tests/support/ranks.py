@@ -98,6 +98,9 @@ def _rank(rank, count, device, timeout, folder, function, args):
         )
         (folder / f"{rank}.result").write_bytes(pickle.dumps(function(*args)))
         dist.barrier()
+        if device == "cuda":  # NCCL may still be sending when its barrier ends, so meet once more
+            store.set(f"done {rank}", "")
+            store.wait([f"done {each}" for each in range(count)])
     except Exception as error:
         error.add_note(f"On rank {rank}: {traceback.format_exc()}")
         (folder / f"{rank}.partial").write_bytes(pickle.dumps(error))

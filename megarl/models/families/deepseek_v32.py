@@ -20,7 +20,9 @@ def sparse(
 ) -> Architecture:
     """The decoder that GLM-5 shares. `heads` is the default for the indexer's; `reuses` takes a layer."""
     count = hf_config.size("num_hidden_layers")
-    hf_config.require(layer_types=["indexed_attention"] * count, mlp_bias=False, index_topk_pattern=None)
+    if hf_config.values.get("layer_types") != ["deepseek_sparse_attention"] * count:  # as 5.17 saved it
+        hf_config.require(layer_types=["indexed_attention"] * count)
+    hf_config.require(mlp_bias=False, index_topk_pattern=None)
     hf_config.require(index_head_dim=128)  # SGLang's cache has no other
     hf_config.size("q_lora_rank")  # the indexer's queries come from that latent
     dense = deepseek_v3.read(HFConfig(hf_config.values | {"layer_types": None}))
