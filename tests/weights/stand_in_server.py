@@ -135,6 +135,16 @@ def freezes_in_transfer():
 
 
 def dies_in_broadcast():
+    receive = Routes.update_weights_from_distributed
+
+    def receive_one_bucket(*args, **kwargs):
+        receive(*args, **kwargs)
+        dies_before_broadcast()
+
+    Routes.update_weights_from_distributed = receive_one_bucket
+
+
+def dies_before_broadcast():
     Routes.update_weights_from_distributed = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
 
 

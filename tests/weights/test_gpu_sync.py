@@ -296,6 +296,8 @@ def lose_a_server(folder, endpoints, machine, sync):
         # With this timeout, a rank that waited it out would fail the test.
         pytest.param("dies_in_transfer", {"timeout": 3000.0}, id="dies"),
         pytest.param("dies_in_broadcast", {"timeout": 3000.0, **SYNCS["broadcast"]}, id="dies-broadcast"),
+        # NCCL connects in the first broadcast, and only the timeout ends its wait for a peer.
+        pytest.param("dies_before_broadcast", {"timeout": 15.0, **SYNCS["broadcast"]}, id="dies-unconnected"),
         pytest.param("freezes_in_transfer", {"timeout": 15.0}, id="freezes", marks=slow),
     ],
 )
