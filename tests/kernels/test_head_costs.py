@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megarl_kernels import scale_, sum_of_squares
+from megarl_kernels import linear_logprob, scale_, sum_of_squares
 from tests.kernels.cases import CPU, DTYPES, ROUTES, Where, make_case
 
 
@@ -81,6 +81,13 @@ def test_buffer_kernels_read_no_value_on_the_host(dtype):
     total = sum_of_squares(buffers)
     scale_(buffers, total.rsqrt())
     assert total.is_meta and total.dtype == torch.float64
+
+
+@pytest.mark.parametrize(("vocab", "chunks", "spans"), [(151_936, 4, 1), (37_984, 2, 1), (50_257, 2, 2)])
+def test_off_the_cpu_a_narrow_shard_has_taller_chunks_and_an_odd_one_is_cut(vocab, chunks, spans):
+    with torch.device("meta"), Recorder() as recorder:
+        linear_logprob(torch.empty(8192, 8), torch.empty(vocab, 8), torch.empty(8192, dtype=torch.int64))
+    assert recorder.products == chunks * spans
 
 
 @pytest.mark.gpu

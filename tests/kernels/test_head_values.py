@@ -5,8 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megarl_kernels import linear_logprob, linear_token_loss
-from tests.kernels.cases import DTYPES, GRAD_TOLERANCE, ROUTES, assert_exact, assert_near, make_case
+from megarl_kernels import head, linear_logprob, linear_token_loss
+from tests.kernels.cases import CPU, DTYPES, GRAD_TOLERANCE, ROUTES, assert_exact, assert_near, make_case
 
 both_routes = pytest.mark.parametrize("route", ROUTES)
 
@@ -162,3 +162,12 @@ def test_any_upstream_gradient_on_a_retained_graph(where, route, dtype):
         (upstream * loss).backward(retain_graph=True)
     for tensor, want in zip((case.hidden, case.weight), case.exact()[3:], strict=True):
         assert_near(tensor.grad, -0.5 * want, 5 * GRAD_TOLERANCE[dtype])
+
+
+@both_routes
+@pytest.mark.parametrize("vocab_size", [5, 16, 37])
+def test_a_vocabulary_that_is_cut_as_on_a_gpu(monkeypatch, route, vocab_size):
+    spans = head._aligned_spans
+    monkeypatch.setattr(head, "_aligned_spans", lambda weight: spans(weight.to("meta")))
+    case = make_case(CPU, rows=40, vocab_size=vocab_size)
+    assert_exact(case.run(route), case.exact())
