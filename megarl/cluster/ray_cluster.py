@@ -41,9 +41,8 @@ def ray_cluster(
     import ray
     from ray._private import ray_constants
 
-    ray_constants.NUM_REDIS_GET_RETRIES = int(
-        tries
-    )  # read on import, and the user's code may have been first
+    # Ray reads the variable on import, and the user's code may have imported it already.
+    ray_constants.NUM_REDIS_GET_RETRIES = int(tries)
     if not config.cluster.ray_address:
         _apply_settings(ranks.host)
     # The workers of a cluster that the user has started do not inherit our environment.
