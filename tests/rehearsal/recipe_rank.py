@@ -66,7 +66,8 @@ def build_learner(job: Job, expert_load: float = 1.0) -> Any:
 def full_batch(job: Job, stage_layers: int, microbatches: int) -> Batch:
     """Full micro-batches, with a loss token for every row. `stage_layers` counts those with a router.
 
-    With shared prefixes half the rows are a prompt with seven responses, which fills attention's calls.
+    With shared prefixes they hold one prompt. Each sequence has half the rows, and each CP rank at least
+    eight responses, so that attention's calls are as full as they can be.
     """
     size, architecture = job.config.learner.max_tokens_per_microbatch, job.architecture
     lengths, rows, loss_mask = (
@@ -75,8 +76,9 @@ def full_batch(job: Job, stage_layers: int, microbatches: int) -> Batch:
         np.ones(size, bool),
     )
     if shares_prefixes(job.config, architecture):
-        prompt, rest = np.split(np.arange(size, dtype=np.int32), 2)
-        paths = [np.append(prompt, response) for response in np.array_split(rest, 7)]
+        response = size // (16 * job.config.parallel.cp)
+        prompt, rest = np.split(np.arange(size, dtype=np.int32), [size // 2 - response])
+        paths = [np.append(prompt, each) for each in rest.reshape(-1, response)]
         lengths, rows = np.array([len(path) for path in paths], np.int32), np.concatenate(paths)
         loss_mask = np.diff(np.maximum.accumulate(rows), prepend=-1) > 0
     tokens = len(loss_mask)
